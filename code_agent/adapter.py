@@ -1,0 +1,201 @@
+"""The whole contract between the core and an adapter.
+
+An adapter only translates. For each task the core calls, in this order:
+
+    overrides(section)       the vendor's settings, as unified ones
+    credentials(options)     who pays
+    check(options)           refuse what cannot be honoured
+    open(setup, host)        a Connection, then `turn` for each prompt
+
+and the adapter reports back through `Host`. To stop a task, the core cancels the asyncio task that is
+inside `open` or `turn`, once; leaving `open` must end all of the vendor's work, promptly.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol
+
+from code_agent.errors import TaskError, unknown
+from code_agent.events import Event
+from code_agent.images import Image
+from code_agent.options import Mode, Options, Profile, Reasoning, parse_options
+from code_agent.permissions.calls import Allow, Call, Decision, Deny
+from code_agent.permissions.hooks import Hook
+from code_agent.tools.tool import Tool, ToolOutput
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """What differs between adapters, as data."""
+
+    vendor: str
+    """Its section of the `vendor` option."""
+    packages: tuple[str, ...] = ()
+    """The distributions that it runs on, for `code-agent doctor`."""
+    fallback: bool = False
+    """Whether `create_agent()` picks it only when no other adapter has credentials."""
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    """How to reach the model."""
+
+    source: str
+    """Where they come from, for people: a variable's name, an option or a login; never the value."""
+    api_key: str | None = field(default=None, repr=False)
+    """None for a vendor's own login, and for a server that needs no key."""
+    base_url: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """One level's vendor section, in the core's terms."""
+
+    permission_mode: Mode | None = None
+    asks: Literal["approver", "guard", "deny"] = "approver"
+    """Who answers an ask in that mode: `on_approval`; the guard, if there is no `on_approval`; or nobody."""
+    model: str | None = None
+    profile: Profile | None = None
+    guard: Callable[[Call], Awaitable[Allow | Deny]] | None = None
+    """Sees every call, in every mode."""
+    hooks: Mapping[str, Sequence[Hook]] = field(default_factory=dict)
+    """By event. The core runs `PreToolUse` and `PostToolUse`; the others come back in `Setup.hooks`."""
+    own: Mapping[str, Any] = field(default_factory=dict)
+    """What only the adapter understands. It comes back, merged over the levels, as `Setup.own`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setup:
+    """Everything that a connection is opened with, merged and checked."""
+
+    workspace: Path
+    directories: tuple[Path, ...]
+    """The additional directories."""
+    credentials: Credentials
+    model: str | None
+    reasoning: Reasoning | None
+    system_prompt: str | None
+    """Replaces the adapter's own coding prompt."""
+    instructions: str
+    """To append to that prompt: the repo's instructions, the sandbox's terms and the caller's text."""
+    tools: Mapping[str, Tool]
+    """All that the model is to be offered, and nothing else, by names that every vendor accepts.
+
+    Where the vendor has its own form of one, the adapter may offer that and wrap each call in `decide` and
+    `finish`. It lends the vendor the rest, and runs them with `call_tool`.
+    """
+    env: Mapping[str, str] = field(repr=False)
+    """The whole environment of the model's commands; not that of the vendor's process."""
+    scratch: Path
+    """A folder that commands can write to, deleted with the task."""
+    private: Path
+    """A folder that sandboxed commands cannot see, deleted with the task."""
+    trust_repo: bool
+    """Whether the vendor may load the repo's hooks, MCP servers and settings."""
+    hooks: Mapping[str, Sequence[Hook]]
+    own: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """One model request, as the server billed it."""
+
+    model: str
+    input_tokens: int
+    """Cached and cache-writing tokens included."""
+    output_tokens: int
+    cached_input_tokens: int = 0
+    cache_write_tokens: int = 0
+    call_ids: Sequence[str] = ()
+    """The reply's calls that may not have ended yet. The step's metrics wait for their results."""
+
+
+class Host(Protocol):
+    """The core, as one connection sees it. Call it in the order in which the model spoke."""
+
+    def emit(self, event: Event) -> None:
+        """Report tokens and reasoning, each piece once, and the `compacting` phase."""
+
+    def retrying(self, error: TaskError, message_id: str | None = None) -> None:
+        """Report that a model request is being repeated, and which message it abandons."""
+
+    def spent(self, step: Step) -> None:
+        """Report a model request's usage, once."""
+
+    async def decide(self, call: Call) -> Decision:
+        """Judge a call of the vendor's own before it runs. Never raises; may wait long for a person."""
+
+    async def finish(self, call_id: str, output: str, *, is_error: bool = False) -> str:
+        """Report the end of such a call, and wait for its diff. A denied or ended call is passed over.
+
+        Returns what the model should be told besides the output, often nothing. A call that succeeded
+        without passing `decide` means that the gate is not live: this raises TaskError.
+        """
+
+    def rejected(self, call: Call, message: str) -> None:
+        """Report a call that the vendor refused by itself, before the gate: an unknown tool, bad input."""
+
+    async def call_tool(
+        self, name: str, arguments: Mapping[str, Any], *, call_id: str, vendor_name: str | None = None
+    ) -> ToolOutput:
+        """Judge, run and report one of `Setup.tools`. Denials and failures come back as error outputs."""
+
+
+class Connection(Protocol):
+    """One conversation with the vendor."""
+
+    async def turn(self, prompt: Sequence[str | Image]) -> None:
+        """Send a prompt, and return when the model has finished. Raise TaskError if it cannot."""
+
+
+class Adapter(ABC):
+    """A vendor's agent. Making one is cheap: it imports no vendor package and starts nothing."""
+
+    name: ClassVar[str]
+    capabilities: ClassVar[Capabilities]
+
+    def __init__(self, **defaults: Any) -> None:
+        """Take `api_key`, `base_url` and any run option as a default."""
+        self.defaults = parse_options(defaults)
+
+    def overrides(self, section: Mapping[str, Any]) -> Overrides:
+        """Translate this vendor's section of `vendor`; raise ConfigError for a bad one."""
+        for key in section:
+            raise unknown("key", key, (), f"vendor.{self.capabilities.vendor}")
+        return Overrides()
+
+    @abstractmethod
+    def credentials(self, options: Options) -> Credentials:
+        """Find them, at once and with no heavy import; raise ConfigError that names what to set."""
+
+    @abstractmethod
+    def installed(self) -> None:
+        """Raise ConfigError with the install command if a package is missing. Imports nothing."""
+
+    def check(self, options: Options) -> None:  # noqa: B027
+        """Raise UnsupportedError for what cannot be honoured.
+
+        It runs in a worker thread, so this is also the place to import the vendor's package.
+        """
+
+    @abstractmethod
+    def open(self, setup: Setup, host: Host) -> AbstractAsyncContextManager[Connection]:
+        """Start a conversation. One asyncio task enters and leaves it."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """End what the connections share. The adapter can be used again afterwards, on any event loop."""
+
+
+def find_key(options: Options, provider: Literal["anthropic", "openai"]) -> Credentials:
+    """A provider's key and address from the options, else from its usual variables. Either may be None."""
+    variable = f"{provider.upper()}_API_KEY"
+    base_url = options.base_url or os.environ.get(f"{provider.upper()}_BASE_URL") or None
+    if secret := getattr(options.auth, f"{provider}_api_key"):
+        return Credentials(f"auth.{provider}_api_key", secret.get_secret_value(), base_url)
+    if options.api_key:
+        return Credentials("api_key", options.api_key.get_secret_value(), base_url)
+    return Credentials(variable, os.environ.get(variable, "").strip() or None, base_url)

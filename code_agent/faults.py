@@ -1,0 +1,44 @@
+"""One error code for each way in which a model server fails, whichever vendor relays it."""
+
+import re
+
+from code_agent.errors import ErrorCode, TaskError
+
+MAX_RETRIES = 4
+"""How often an adapter repeats one model request after a retryable fault."""
+
+_OVERFLOW = re.compile(r"prompt is too long|context.(length|window)|maximum context|context size", re.I)
+_QUOTA = re.compile(r"insufficient.quota|current quota|quota exceeded|credit balance|usage.limit", re.I)
+_ADVICE: dict[ErrorCode, str] = {
+    "auth": "Check the API key, or log in again.",
+    "rate_limit": "Wait and try again, or run fewer tasks at once.",
+    "quota": "Add credit to the account, or use another adapter.",
+    "unavailable": "Check the base URL, or try again later.",
+    "context_overflow": "Shorten the prompt, or use a model with a larger window.",
+    "bad_request": "Check the model's name and the options.",
+}
+
+
+def model_fault(status: int | None, message: str) -> TaskError:
+    """Classify a failed model request. `status` is None when the connection failed or broke off."""
+    code: ErrorCode
+    if status == 402 or _QUOTA.search(message):
+        code = "quota"
+    elif status in (401, 403):
+        code = "auth"
+    elif status == 429:
+        code = "rate_limit"
+    elif status == 413 or _OVERFLOW.search(message):
+        code = "context_overflow"
+    elif status is None or status == 408 or status >= 500:
+        code = "unavailable"
+    else:
+        code = "bad_request"
+    what = "The model request failed" + (f" with HTTP {status}" if status else "")
+    return TaskError(code, f"{what}: {message.strip().rstrip('.')}. {_ADVICE[code]}")
+
+
+def crash(program: str, exit_code: int | None, stderr: str) -> TaskError:
+    """The error for a vendor process that ended by itself."""
+    ending = f" Its standard error ends:\n{stderr.strip()[-2000:]}" if stderr.strip() else ""
+    return TaskError("crashed", f"{program} ended with exit code {exit_code}; run the task again.{ending}")

@@ -1,0 +1,145 @@
+"""The run options, and how mistakes in them are explained."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, SecretStr, ValidationError
+from pydantic.alias_generators import to_camel
+
+from code_agent.errors import ConfigError, unknown
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+Mode = Literal["strict", "auto", "permissive"]
+Reasoning = Literal["off", "low", "medium", "high"]
+Profile = Literal["fast", "balanced", "high"]
+
+PROFILES: dict[Profile, Reasoning] = {"fast": "low", "balanced": "medium", "high": "high"}
+
+
+def _key(secret: SecretStr) -> SecretStr:
+    key = secret.get_secret_value().strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ValueError("a key must be one line of ASCII text, and not empty")
+    return SecretStr(key)
+
+
+def _url(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("it must start with http:// or https://")
+    return url
+
+
+def _variables(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} cannot be a variable: it is empty, or holds = or a NUL")
+    return env
+
+
+Key = Annotated[SecretStr, AfterValidator(_key)]
+
+
+class Section(BaseModel):
+    """A group of options: unknown keys are errors, and camelCase works too."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        alias_generator=to_camel,
+        validate_by_name=True,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+
+class ToolRules(Section):
+    """Which tools may run. See docs/permissions.md."""
+
+    allow: list[str] | None = None
+    deny: list[str] = []
+    ask: list[str] = []
+    auto_approve: list[str] = []
+
+
+class Auth(Section):
+    """Keys by provider, so that one call suits any adapter."""
+
+    anthropic_api_key: Key | None = None
+    openai_api_key: Key | None = None
+
+
+class Replace(Section):
+    """A system prompt that takes the place of the adapter's own."""
+
+    replace: str
+
+
+class Options(Section):
+    """Every option of `Agent.run`. An adapter or an agent takes the same ones as defaults."""
+
+    repo_path: Path = Path()
+    additional_directories: list[Path] = []
+    env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
+
+    model: str | None = None
+    reasoning: Reasoning | None = None
+    profile: Profile | None = None
+    system_prompt: str | Replace | None = None
+
+    permission_mode: Mode = "auto"
+    tools: ToolRules | None = None
+    on_approval: Callable[..., Any] | None = None
+    approval_timeout: PositiveFloat = 600
+    network: bool = False
+    private_addresses: bool = False
+    sandbox: Literal["auto", "external"] = "auto"
+    trust_repo: bool = False
+
+    api_key: Key | None = None
+    base_url: Annotated[str, AfterValidator(_url)] | None = None
+    auth: Auth = Auth.model_construct()
+    vendor: dict[str, dict[str, Any]] = {}
+
+    on_event: Callable[..., Any] | None = None
+
+
+_NESTED: dict[str, type[Section]] = {"tools": ToolRules, "auth": Auth, "system_prompt": Replace}
+
+
+def parse_options(values: Mapping[str, Any]) -> Options:
+    """Validate one level of options. None means not given."""
+    values = {key: value for key, value in values.items() if value is not None or key not in _KNOWN}
+    if not values:
+        return Options.model_construct()
+    try:
+        return Options.model_validate(values)
+    except ValidationError as error:
+        # Not chained: pydantic's error holds the input, which may be a key.
+        raise _explain(error.errors()) from None
+
+
+_KNOWN = {spelling for name in Options.model_fields for spelling in (name, to_camel(name))}
+
+
+def _explain(problems: "list[ErrorDetails]") -> ConfigError:
+    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
+    # A location also names the member of a union that was tried.
+    *parents, last = (_SNAKE.get(str(part), str(part)) for part in problem["loc"])
+    parents = [part for part in parents if part not in _BRANCHES]
+    if problem["type"] == "extra_forbidden":
+        section = next((_NESTED[part] for part in reversed(parents) if part in _NESTED), Options)
+        if last in section.model_fields:
+            return ConfigError(f'The option "{last}" is given twice, also as "{to_camel(last)}"; keep one.')
+        return unknown("option", last, section.model_fields, ".".join(parents))
+    name = ".".join(parents if last in _BRANCHES else [*parents, last])
+    if problem["type"] == "literal_error":
+        return unknown(name, str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
+    return ConfigError(f"The option {name} is not valid: {problem['msg'].removeprefix('Value error, ')}.")
+
+
+_SNAKE = {to_camel(name): name for section in (Options, *_NESTED.values()) for name in section.model_fields}
+_BRANCHES = {"str", *(section.__name__ for section in _NESTED.values())}

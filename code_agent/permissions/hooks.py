@@ -1,0 +1,68 @@
+"""The caller's hooks, in Claude Code's shape on every adapter."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from code_agent.callbacks import invoke
+from code_agent.errors import ConfigError, unknown
+
+TOOL_EVENTS = ("PreToolUse", "PostToolUse")
+
+
+@dataclass(frozen=True, slots=True)
+class Hook:
+    """One function, and the tools that it is for."""
+
+    function: Callable[..., Any]
+    matcher: str | None = None
+    timeout: float = 60
+
+    def matches(self, *names: str) -> bool:
+        pattern = self.matcher
+        return not pattern or pattern == "*" or any(re.fullmatch(pattern, name) for name in names)
+
+    async def __call__(self, payload: Mapping[str, Any], call_id: str | None) -> Mapping[str, Any]:
+        """Call it with as many of `(payload, call_id, context)` as it takes."""
+        signature = inspect.signature(self.function)
+        arguments: list[Any] = [payload, call_id, {"signal": None}]
+        while len(arguments) > 1:
+            try:
+                signature.bind(*arguments)
+                break
+            except TypeError:
+                arguments.pop()
+        answer = await invoke(self.function, *arguments, timeout=self.timeout)
+        if answer is False:
+            return {"decision": "block"}
+        return answer if isinstance(answer, Mapping) else {}
+
+
+def parse_hooks(table: object, where: str, events: Collection[str] = TOOL_EVENTS) -> dict[str, list[Hook]]:
+    """Read `{event: [{"matcher": ..., "hooks": [function], "timeout": ...}]}`; entries may be objects."""
+    shape = ConfigError(f'{where} must look like {{"PreToolUse": [{{"hooks": [function]}}]}}.')
+    if not isinstance(table, Mapping):
+        raise shape
+    hooks: dict[str, list[Hook]] = {}
+    for event, entries in table.items():
+        if event not in events:
+            raise unknown("hook event", str(event), events, where)
+        if not isinstance(entries, list | tuple):
+            raise shape
+        for entry in entries:
+            fields = entry if isinstance(entry, Mapping) else getattr(entry, "__dict__", {})
+            for key in fields.keys() - (keys := ("matcher", "hooks", "timeout", "on_failure")):
+                raise unknown("key", str(key), keys, f"{where}.{event}")
+            functions, matcher = fields.get("hooks"), fields.get("matcher")
+            if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
+                raise shape
+            try:
+                re.compile("" if matcher in (None, "*") else str(matcher))
+            except re.error as error:
+                raise ConfigError(f"The matcher {matcher!r} in {where} is not valid: {error}.") from error
+            hooks.setdefault(event, []).extend(
+                Hook(function, matcher, fields.get("timeout") or 60) for function in functions
+            )
+    return hooks

@@ -1,0 +1,60 @@
+"""What a tool is, what it is told and what it returns."""
+
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from code_agent.events import Event
+from code_agent.images import Image
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutput:
+    """A tool's answer. The model sees `text` and `images`; the caller also sees `title` and `metadata`."""
+
+    text: str = ""
+    is_error: bool = False
+    images: Sequence[Image] = ()
+    title: str | None = None
+    metadata: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolContext:
+    """The call's surroundings."""
+
+    task_id: str
+    call_id: str
+    workspace: Path
+    cancelled: threading.Event
+    """Set when the task ends. A function that runs in a thread cannot be cancelled, so it checks this."""
+    env: Mapping[str, str] = field(repr=False)
+    """The whole environment for commands."""
+    wrapper: Sequence[str] = ()
+    """For `Bash`, the words to put before the command, which confine it as the gate decided."""
+    unreadable: Callable[[Path], bool] | None = None
+    """Whether the policy hides an absolute path. A tool that walks a folder leaves such paths out."""
+    private_addresses: bool = False
+    """Whether web tools may reach loopback and private addresses."""
+    emit: Callable[[Event], None]
+    state: dict[str, Any]
+    """Shared by the calls of one task."""
+    exits: AsyncExitStack
+    """Closed when the task ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    """Something that the model can call."""
+
+    name: str
+    """The canonical name, as rules and events have it."""
+    description: str
+    schema: dict[str, Any]
+    """The JSON Schema of its arguments."""
+    run: Callable[[Mapping[str, Any], ToolContext], Awaitable[ToolOutput]]
+    """Validates the arguments and does the work. An exception becomes an error result."""
+    read_only: bool = False
