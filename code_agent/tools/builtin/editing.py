@@ -1,0 +1,125 @@
+"""Write, Edit and MultiEdit. Each plans a change, which is then stored or previewed."""
+
+import difflib
+import functools
+import re
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from annotated_types import MinLen
+
+from code_agent.tools.builtin.declare import Declared, Refusal, readable
+from code_agent.tools.builtin.disk import load, store
+from code_agent.tools.builtin.replacing import replace
+from code_agent.tools.tool import Tool, ToolContext
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A file's next content, and what to tell the model once it is stored."""
+
+    path: Path
+    data: bytes
+    report: str
+
+
+_editors: dict[str, tuple[Declared, Callable[..., Change]]] = {}
+_lock = threading.Lock()
+
+
+def editor(name: str, plan: Callable[..., Change]) -> Tool:
+    """The tool that stores what `plan(workspace, **arguments)` returns."""
+
+    @functools.wraps(plan)
+    def run(context: ToolContext, **arguments: Any) -> str:
+        with _lock:  # of two parallel edits to one file, the second would undo the first
+            change = plan(context.workspace, **arguments)
+            store(change.path, change.data)
+        return change.report
+
+    declared = Declared(name, run)
+    _editors[name] = declared, plan
+    return declared.tool
+
+
+def preview(name: str, input: Mapping[str, Any]) -> str | None:
+    """The unified diff that a call would make; None if it is no edit, would fail or would change nothing."""
+    try:
+        declared, plan = _editors[name]
+        change = plan(Path(), **declared.check(input))
+        exists = change.path.exists()
+        before, after = _lines(load(change.path) if exists else b""), _lines(change.data)
+    except Exception:
+        return None
+    diff = difflib.unified_diff(before, after, str(change.path) if exists else "/dev/null", str(change.path))
+    marked = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff)
+    return readable("".join(marked)) or None
+
+
+def _lines(data: bytes) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))
+
+
+def write(
+    workspace: Path,
+    file_path: Annotated[str, "The file's path."],
+    content: Annotated[str, "All of its text."],
+) -> Change:
+    """Create a file, with any missing folders, or replace all of one. To change part of a file, use Edit."""
+    path = workspace / file_path
+    return Change(path, content.encode(), f"{'Replaced' if path.exists() else 'Created'} {path}.")
+
+
+_Old = Annotated[str, "The exact text to replace, without line numbers."]
+_New = Annotated[str, "The text to put in its place."]
+_All = Annotated[bool, "Replace every occurrence."]
+
+
+@dataclass
+class Replacement:
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    old_string: _Old
+    new_string: _New
+    replace_all: _All = False
+
+
+def edit(
+    workspace: Path,
+    file_path: Annotated[str, "The file's path."],
+    old_string: _Old,
+    new_string: _New,
+    replace_all: _All = False,
+) -> Change:
+    """Replace text in a file. old_string must occur exactly once, unless replace_all is set, so include enough
+    of the lines around it. Write line ends as LF; the file keeps its own."""
+    return multi_edit(workspace, file_path, [Replacement(old_string, new_string, replace_all)])
+
+
+def multi_edit(
+    workspace: Path,
+    file_path: Annotated[str, "The file's path."],
+    edits: Annotated[list[Replacement], "The replacements, in order.", MinLen(1)],
+) -> Change:
+    """Make several replacements in one file, each as Edit does and on the result of the one before.
+    If any fails, none is made."""
+    path = workspace / file_path
+    data = load(path) if edits[0].old_string or path.exists() else b""
+    total = 0
+    for number, each in enumerate(edits, 1):
+        try:
+            data, count = replace(data, each.old_string, each.new_string, each.replace_all)
+        except Refusal as error:
+            if len(edits) == 1:
+                raise
+            raise Refusal(f"Edit {number} of {len(edits)} failed, so none was made: {error}") from error
+        total += count
+    return Change(path, data, f"Edited {path}: {total} replacement{'s' * (total > 1)}.")
+
+
+Write = editor("Write", write)
+Edit = editor("Edit", edit)
+MultiEdit = editor("MultiEdit", multi_edit)

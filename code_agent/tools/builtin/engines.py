@@ -1,0 +1,147 @@
+"""Searches a folder with ripgrep, or with `git grep` where there is none, to the same effect."""
+
+import asyncio
+import os
+import re
+import subprocess
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from code_agent import processes
+from code_agent.programs import find_program
+from code_agent.tools.builtin.declare import Refusal
+
+MAX_COLUMNS = 500
+
+# Nothing of the host's: its variables name config files, and config files name programs.
+_ENV = {
+    "PATH": os.defpath,
+    "LC_ALL": "C.UTF-8",
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_LITERAL_PATHSPECS": "1",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    pattern: str
+    ignore_case: bool = False
+    multiline: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    file: bytes
+    number: int
+    matches: bool
+    text: bytes
+
+
+class Engine:
+    """Files are named relative to `folder`. Symbolic links, `.git` and ignored files are left out."""
+
+    def __init__(self, folder: Path) -> None:
+        """It looks at the disk, so it blocks."""
+        self._folder = folder
+        self._rg = find_program("rg")
+        self._git = None if self._rg else find_program("git")
+        if not self._rg and not self._git:
+            raise Refusal("Searching needs ripgrep or git; install one of them.")
+        self._root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+    async def files(self, query: Query | None, names: str = "") -> list[bytes]:
+        """The files that match, or all. `names` is a hint: a glob that the wanted files' names fit."""
+        if self._rg:
+            # A type, because --glob would bring ignored files back.
+            narrow = [f"--type-add=wanted:{names}", "--type=wanted"] if names else []
+            options = ["--files-with-matches", *self._query(query)] if query else ["--files"]
+            output = await self._all([*options, *narrow])
+        else:
+            options = ["-l", "-I", *self._query(query)] if query else ["-L", "-a", "-F", "-m0", "-e", "x"]
+            output = await self._all(options)
+        return output.split(b"\0")[:-1]
+
+    async def counts(self, query: Query, files: Sequence[bytes]) -> list[tuple[bytes, int]]:
+        output = await self._all(["-c", *self._query(query)], files)
+        return sorted((name, int(count)) for name, count in re.findall(rb"([^\0]+)\0(\d+)\n", output))
+
+    async def lines(
+        self, query: Query, files: Sequence[bytes], before: int, after: int, limit: int
+    ) -> list[Line]:
+        """The first `limit` lines that match or stand near a match, in the order of the sorted `files`."""
+        options = ["-n", f"-B{before}", f"-A{after}", *self._query(query)]
+        # git marks a matching line only by giving it a column.
+        options += ["-j1", "--no-heading"] if self._rg else ["--column"]
+        shape = rb"([^\0]+)\0(\d+)(?:(:)|-)(.*)" if self._rg else rb"([^\0]+)\0(\d+)\0(\d+\0)?(.*)"
+        found: list[Line] = []
+        rest = name_start = b""
+        async with self._running(options, files) as output:
+            while len(found) < limit and (chunk := await output.read(2**16)):
+                *whole, rest = (rest + chunk).split(b"\n")
+                rest = rest[: 4096 + 8 * MAX_COLUMNS]
+                for line in whole:
+                    if parts := re.match(shape, name_start + line):
+                        found.append(Line(parts[1], int(parts[2]), bool(parts[3]), parts[4]))
+                        name_start = b""
+                    elif line != b"--":
+                        name_start += line + b"\n"
+        return found[:limit]
+
+    def _query(self, query: Query) -> list[str]:
+        if query.multiline and not self._rg:
+            raise Refusal("multiline needs ripgrep, which is not installed; search for one line instead.")
+        return [
+            "--engine=auto" if self._rg else "-P",
+            *["-i"] * query.ignore_case,
+            *["--multiline", "--multiline-dotall"] * query.multiline,
+            *("-e", query.pattern),
+        ]
+
+    async def _all(self, options: list[str], files: Sequence[bytes] = ()) -> bytes:
+        async with self._running(options, files) as output:
+            return await output.read()
+
+    async def _command(self, options: list[str], files: Sequence[bytes]) -> tuple[list[str], dict[str, str]]:
+        paths = ["--", *("./" * (name == b"-") + os.fsdecode(name) for name in files)]
+        if self._rg:
+            outside = [] if self._root else ["--no-require-git", "--no-ignore-parent"]
+            walk = ["--hidden", "--glob=!.git", "--no-ignore-dot", "--no-ignore-global", *outside]
+            form = ["--null", "--with-filename", "--no-messages", "--no-ignore-messages", "--encoding=none"]
+            return [self._rg, "--no-config", *walk, *form, *options, *paths], _ENV
+        assert self._git
+        settings = ["core.fsmonitor=false", "safe.bareRepository=explicit", "grep.fullName=false"]
+        git = [self._git, "--no-pager", *(word for each in settings for word in ("-c", each))]
+        walk = [] if files else ["--exclude-standard"]
+        return [
+            *git,
+            "grep",
+            "--no-index",
+            "--no-textconv",
+            "--no-color",
+            "-z",
+            *walk,
+            *options,
+            *paths,
+        ], _ENV
+
+    @asynccontextmanager
+    async def _running(
+        self, options: list[str], files: Sequence[bytes]
+    ) -> AsyncIterator[asyncio.StreamReader]:
+        argv, env = await self._command(options, files)
+        pipe = subprocess.PIPE
+        process = await processes.spawn(
+            argv, env=env, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
+        )
+        assert process.stdout and process.stderr
+        complaints = asyncio.ensure_future(process.stderr.read())
+        try:
+            yield process.stdout
+            if process.stdout.at_eof() and await process.wait() not in (0, 1) and (said := await complaints):
+                raise Refusal(f"The search failed: {said[-2000:].decode(errors='replace').strip()}")
+        finally:
+            complaints.cancel()
+            await processes.kill(process)

@@ -1,0 +1,127 @@
+"""Read and LS."""
+
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from annotated_types import Ge
+
+from code_agent.errors import ConfigError
+from code_agent.images import MAX_IMAGE_BYTES, Image, media_type
+from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, readable
+from code_agent.tools.builtin.disk import open_file
+from code_agent.tools.tool import ToolContext, ToolOutput
+
+MAX_LINE = 2000
+MAX_PAGES = 20
+MAX_ENTRIES = 1000
+_CHUNK = 2**20
+
+
+def read(
+    context: ToolContext,
+    file_path: Annotated[str, "The file's path."],
+    offset: Annotated[int, "The first line to show, from 1.", Ge(0)] = 1,
+    limit: Annotated[int, "How many lines to show; 2000 by default.", Ge(1)] = 2000,
+    pages: Annotated[str, 'For a PDF, the pages to show, such as "3" or "1-5".'] = "",
+) -> str | ToolOutput:
+    """Read a text file, a picture (PNG, JPEG, GIF, WebP) or the text of a PDF. Each line of a text file comes
+    after its number and a tab, which are not part of the file."""
+    path = context.workspace / file_path
+    with open_file(path) as file:
+        start = file.read(8000)
+        file.seek(0)
+        if media_type(start):
+            try:
+                return ToolOutput(f"The image {path.name}.", images=[Image(file.read(MAX_IMAGE_BYTES + 1))])
+            except ConfigError as error:
+                raise Refusal(str(error)) from error
+        if start.startswith(b"%PDF-"):
+            return pdf_text(file, pages)
+        if b"\0" in start:
+            raise Refusal(f"{path} is binary, or text in UTF-16; inspect or convert it with a command.")
+        if not start:
+            return "(The file is empty.)"
+        return _numbered(file, max(offset, 1), limit, context)
+
+
+def _numbered(file: BinaryIO, first: int, limit: int, context: ToolContext) -> str:
+    _skip(file, first - 1, context)
+    shown: list[str] = []
+    size = 0
+    for number, line in enumerate(_lines(file, context), first):
+        if len(shown) == limit or size > MAX_TEXT:
+            shown.append(f"(There is more; continue with offset={number}.)")
+            break
+        shown.append(f"{number:6}\t{line}")
+        size += len(shown[-1])
+    if not shown:
+        raise Refusal(f"The file has fewer than {first} lines; use a smaller offset.")
+    return "\n".join(shown)
+
+
+def _skip(file: BinaryIO, lines: int, context: ToolContext) -> None:
+    while lines and not context.cancelled.is_set() and (chunk := file.read(_CHUNK)):
+        count = chunk.count(b"\n")
+        if count >= lines:
+            file.seek(-len(chunk.split(b"\n", lines)[-1]), os.SEEK_CUR)
+            return
+        lines -= count
+
+
+def _lines(file: BinaryIO, context: ToolContext) -> Iterator[str]:
+    while True:
+        encoding = "utf-8" if file.tell() else "utf-8-sig"
+        if not (line := file.readline(4 * MAX_LINE + 8)):
+            return
+        text = readable(line.decode(encoding, "surrogateescape")).removesuffix("\n").removesuffix("\r")
+        yield text if len(text) <= MAX_LINE else f"{text[:MAX_LINE]}… (line cut)"
+        if not line.endswith(b"\n"):
+            _skip(file, 1, context)
+
+
+def pdf_text(file: BinaryIO, pages: str = "") -> str:
+    """The text of a range of pages, or of the first ones."""
+    import pypdf
+
+    chosen = re.fullmatch(r"([1-9]\d*)(?:-([1-9]\d*))?", pages.replace(" ", "") or f"1-{MAX_PAGES}")
+    if not chosen or int(chosen[1]) > int(chosen[2] or chosen[1]):
+        raise Refusal(f'pages is "{pages}"; give a page or a range from 1, such as "3" or "1-5".')
+    first, last = int(chosen[1]), int(chosen[2] or chosen[1])
+    parts: list[str] = []
+    try:
+        document = pypdf.PdfReader(file).pages
+        if first > len(document):
+            raise Refusal(f"The PDF has {len(document)} pages; ask for one of those.")
+        for number in range(first, min(last, len(document), first + MAX_PAGES - 1) + 1):
+            text = document[number - 1].extract_text().strip() or "(No text; the page may be a scan.)"
+            parts.append(f"--- Page {number} of {len(document)} ---\n{text[:MAX_TEXT]}")
+            if sum(map(len, parts)) > MAX_TEXT:
+                break
+    except pypdf.errors.PyPdfError as error:
+        raise Refusal(f"Cannot read the PDF: {error}.") from error
+    if number < (min(last, len(document)) if pages else len(document)):
+        parts.append(f"(There is more, from page {number + 1}.)")
+    return "\n\n".join(parts)
+
+
+def ls(context: ToolContext, path: Annotated[str, "The folder; the workspace by default."] = ".") -> str:
+    """List one folder. Names of folders end in / and names of symbolic links in @."""
+    with os.scandir(context.workspace / path) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    hidden = context.unreadable
+    visible = (entry for entry in entries if not (hidden and hidden(Path(entry.path))))
+    names = [
+        entry.name + ("@" if entry.is_symlink() else "/" if entry.is_dir() else "")
+        for entry in islice(visible, MAX_ENTRIES)
+    ]
+    if next(visible, None):
+        names.append(f"(These are the first {MAX_ENTRIES}; use Glob to find others.)")
+    return readable("\n".join(names)) or "(The folder is empty.)"
+
+
+Read = Declared("Read", read, read_only=True).tool
+LS = Declared("LS", ls, read_only=True).tool

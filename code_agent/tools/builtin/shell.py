@@ -1,0 +1,209 @@
+"""Bash, BashOutput and KillShell."""
+
+import asyncio
+import codecs
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from typing import Annotated
+
+from annotated_types import Ge
+
+from code_agent import processes
+from code_agent.permissions.calls import ESCALATE
+from code_agent.programs import find_program
+from code_agent.tools.builtin.declare import Declared, Refusal
+from code_agent.tools.tool import ToolContext, ToolOutput
+
+DEFAULT_TIMEOUT_MS = 120_000
+KEPT = 15_000
+"""How many bytes are kept from each end of a command's output."""
+
+_MAX_ARGUMENT = 100_000
+# Linux refuses an argument over 128 KB, so a longer command comes on standard input.
+_FROM_INPUT = """IFS= read -rd '' _command; exec </dev/null; eval "$_command" """
+
+
+class _Output:
+    """The two ends of what a command has printed since it was last taken."""
+
+    def __init__(self) -> None:
+        self._head = self._tail = b""
+        self._size = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        room = KEPT - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:][-KEPT:])[-KEPT:]
+
+    def take(self, final: bool) -> str:
+        left_out = self._size - len(self._head) - len(self._tail)
+        gap = f"\n… ({left_out} bytes left out) …\n".encode() if left_out else b""
+        text = self._decoder.decode(self._head + gap + self._tail, final)
+        self._head, self._tail, self._size = b"", b"", 0
+        return text
+
+
+class _Command:
+    """A running command. One asyncio task owns its process from start to end."""
+
+    def __init__(self, script: str, timeout_ms: int, context: ToolContext) -> None:
+        self._output = _Output()
+        self.started = asyncio.Event()
+        self.task = asyncio.create_task(self._run(script, timeout_ms, context))
+
+    async def _run(self, script: str, timeout_ms: int, context: ToolContext) -> str | None:
+        """Returns how it failed, if it did."""
+        with ExitStack() as stack:
+            stack.callback(self.started.set)
+            bash = await asyncio.to_thread(find_program, "bash")
+            if bash is None:
+                raise Refusal("bash is not installed, so no command can run.")
+            # Our own pipe: with asyncio's, waiting for the shell also waits for each child that holds it.
+            source, sink = os.pipe()
+            stack.callback(os.close, source)
+            os.set_blocking(source, False)
+            with open(sink, "wb") as out, ExitStack() as opened:
+                stdin = subprocess.DEVNULL
+                if len(data := script.encode()) > _MAX_ARGUMENT:
+                    file = opened.enter_context(tempfile.TemporaryFile(dir=processes.temp_root()))
+                    file.write(data)
+                    file.seek(0)
+                    stdin, script = file.fileno(), _FROM_INPUT
+                argv = [*context.wrapper, bash, "-c", script]
+                process = await processes.spawn(
+                    argv, env=context.env, cwd=context.workspace, stdin=stdin, stdout=out, stderr=out
+                )
+            loop = asyncio.get_running_loop()
+            loop.add_reader(source, self._collect, source)
+            stack.callback(loop.remove_reader, source)
+            self.started.set()
+            try:
+                async with asyncio.timeout(timeout_ms / 1000 or None):
+                    code = await process.wait()
+            except TimeoutError:
+                return f"Killed after {timeout_ms / 1000:g} s. Raise timeout, or set run_in_background."
+            finally:
+                await processes.kill(process)
+                self._collect(source, 2**20)  # as much as a pipe can hold
+            return f"Exit code {code if code > 0 else 128 - code}" if code else None
+
+    def _collect(self, source: int, size: int = 2**16) -> None:
+        try:
+            data = os.read(source, size)
+        except BlockingIOError:
+            return
+        self._output.add(data)
+        if not data:
+            asyncio.get_running_loop().remove_reader(source)
+
+    def take(self) -> str:
+        return self._output.take(final=self.task.done())
+
+    async def stop(self) -> None:
+        await asyncio.shield(self._stop())
+
+    async def _stop(self) -> None:
+        if not self.task.done():
+            await self.started.wait()  # cancelled while it is being spawned, only the shell would be killed
+            if not self.task.cancelling():
+                self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
+
+
+async def bash(
+    context: ToolContext,
+    command: Annotated[str, "The command."],
+    timeout: Annotated[
+        int, "Milliseconds until it is killed; 120000 by default, none in the background.", Ge(0)
+    ] = 0,
+    workdir: Annotated[str, "The folder to run it in; the workspace by default."] = "",
+    run_in_background: Annotated[bool, "Return at once, with an id for BashOutput and KillShell."] = False,
+    escalate: Annotated[
+        bool,
+        "Ask to run outside the sandbox, which may need a person's approval. Set it only after the sandbox "
+        "has blocked something that the task needs, such as the network or a write outside the workspace.",
+    ] = False,
+    description: Annotated[str, "What the command does, in a few words."] = "",
+) -> ToolOutput:
+    """Run a bash command and return its output, with standard error. Each call is a new shell with no input:
+    variables and cd do not carry over, and what it started is killed when it ends, so use run_in_background
+    for a server. The middle of long output is left out."""
+    if "\0" in command:
+        raise Refusal("The command holds a NUL character; write it as an escape, as in printf '\\0'.")
+    if workdir:
+        # The shell changes folder itself, so that the sandbox decides what it may enter.
+        command = f"cd -- {shlex.quote(str(context.workspace / workdir))} || exit; {command}"
+    running = _Command(command, timeout or (0 if run_in_background else DEFAULT_TIMEOUT_MS), context)
+    if run_in_background:
+        context.exits.push_async_callback(running.stop)
+        shells = _shells(context)
+        shells[name := f"bash_{len(shells) + 1}"] = running
+        await running.started.wait()
+        if running.task.done():
+            running.task.result()
+        return ToolOutput(f"Running in the background with the id {name}.")
+    try:
+        failure = await asyncio.shield(running.task)
+    finally:
+        await running.stop()
+    text = running.take()
+    if failure:
+        return ToolOutput(_ending(text, failure), is_error=True)
+    return ToolOutput(text or "(No output.)")
+
+
+async def bash_output(
+    context: ToolContext,
+    bash_id: Annotated[str, "The id that Bash gave."],
+    filter: Annotated[str, "Show only the lines that hold this text; separate alternatives with |."] = "",
+) -> ToolOutput:
+    """Get what a background command has printed since the last look, and whether it still runs."""
+    running = _find(context, bash_id)
+    text = running.take()
+    if filter:
+        wanted = re.compile("|".join(map(re.escape, filter.split("|"))))
+        text = "".join(line for line in text.splitlines(keepends=True) if wanted.search(line))
+    if not running.task.done():
+        return ToolOutput(_ending(text, "Still running."))
+    if running.task.cancelled():
+        return ToolOutput(_ending(text, "Killed."))
+    failure = running.task.result()
+    return ToolOutput(_ending(text, failure or "Exit code 0"), is_error=bool(failure))
+
+
+async def kill_shell(context: ToolContext, shell_id: Annotated[str, "The id that Bash gave."]) -> str:
+    """Kill a background command, with whatever it started."""
+    running = _find(context, shell_id)
+    if running.task.done():
+        return f"{shell_id} has already ended."
+    await running.stop()
+    return f"Killed {shell_id}."
+
+
+def _ending(text: str, last_line: str) -> str:
+    return text + ("\n" if text and not text.endswith("\n") else "") + last_line
+
+
+def _shells(context: ToolContext) -> dict[str, _Command]:
+    shells: dict[str, _Command] = context.state.setdefault(__name__, {})
+    return shells
+
+
+def _find(context: ToolContext, name: str) -> _Command:
+    shells = _shells(context)
+    if name not in shells:
+        raise Refusal(
+            f'No background command has the id "{name}". The ids are: {", ".join(shells) or "none"}.'
+        )
+    return shells[name]
+
+
+Bash = Declared("Bash", bash, flags={"escalate": ESCALATE}).tool
+BashOutput = Declared("BashOutput", bash_output, read_only=True).tool
+KillShell = Declared("KillShell", kill_shell).tool
