@@ -1,0 +1,1 @@
+"""What a task changed on disk: snapshots, diffs, undo, and taking turns in a folder."""

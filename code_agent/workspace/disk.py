@@ -1,0 +1,60 @@
+"""Reads a folder as git sees it: regular files and symlinks, and nothing beyond a symlink."""
+
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+FILE, EXECUTABLE, SYMLINK = b"100644", b"100755", b"120000"
+
+
+def parents(path: bytes) -> Iterator[bytes]:
+    """The folders above a relative path, nearest first."""
+    while path := path.rpartition(b"/")[0]:
+        yield path
+
+
+def display(path: bytes) -> str:
+    return path.decode(errors="backslashreplace")
+
+
+def mode_of(status: os.stat_result) -> bytes:
+    if stat.S_ISLNK(status.st_mode):
+        return SYMLINK
+    return EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
+
+
+class Disk:
+    """One look at a folder. It remembers which subfolders are real, so make a new one for each pass."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = os.path.join(os.fsencode(root), b"")
+        self._folders = {b"": True}
+
+    def lstat(self, path: bytes) -> os.stat_result | None:
+        """Whatever is at `path`."""
+        if not self.is_folder(path.rpartition(b"/")[0]):
+            return None
+        try:
+            return os.lstat(self.root + path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def is_folder(self, path: bytes) -> bool:
+        if path not in self._folders:
+            status = self.lstat(path)
+            self._folders[path] = status is not None and stat.S_ISDIR(status.st_mode)
+        return self._folders[path]
+
+    def file(self, path: bytes) -> os.stat_result | None:
+        """The file or symlink at `path`. A folder, a FIFO, a socket or a device counts as nothing."""
+        status = self.lstat(path)
+        return status if status and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) else None
+
+    def read(self, path: bytes, status: os.stat_result) -> bytes:
+        if stat.S_ISLNK(status.st_mode):
+            return os.readlink(self.root + path)
+        # The flags matter if a running command has swapped the file for a FIFO or a symlink since `status`.
+        flags = os.O_NONBLOCK | os.O_NOFOLLOW
+        with open(self.root + path, "rb", buffering=0, opener=lambda name, _: os.open(name, flags)) as file:
+            return file.read() or b""

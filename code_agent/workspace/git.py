@@ -1,0 +1,155 @@
+"""Runs git against a private repository, so that no hook, filter or setting of the user's applies."""
+
+import os
+import subprocess
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from code_agent.errors import TaskError
+
+_CONFIG = """\
+[core]
+repositoryFormatVersion = 1
+fileMode = true
+quotePath = false
+protectNTFS = false
+protectHFS = false
+splitIndex = false
+untrackedCache = false
+# Line diffs are not linear in time, so larger files are diffed as binary.
+bigFileThreshold = 8m
+[extensions]
+objectFormat = {algorithm}
+"""
+# These outrank every .gitattributes. `filter` needs no entry, as no driver is ever defined here.
+_ATTRIBUTES = b"\n* -text -ident !eol !working-tree-encoding !diff\n"
+_BACKGROUND_NICENESS = 10
+
+
+class Stopped(Exception):
+    """The work was called off from another thread."""
+
+
+class Processes:
+    """The git processes of one worker thread, which any other thread can stop."""
+
+    def __init__(self) -> None:
+        self.background = False
+        self._stopped = False
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._lock = threading.Lock()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for process in self._running:
+                process.kill()
+
+    def check(self) -> None:
+        if self._stopped:
+            raise Stopped
+
+    @contextmanager
+    def spawn(self, args: Iterable[str | bytes], env: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+        """Start git with `env` in place of the host's `GIT_*` variables."""
+        self.check()
+        host = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        try:
+            process = subprocess.Popen(
+                ["git", *args],
+                env={**host, "LC_ALL": "C", **env},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=0,  # Out of reach of Ctrl-C, as a cancelled task still needs its diff.
+            )
+        except FileNotFoundError as error:
+            raise TaskError("internal", "Diffs need git, which is not on PATH. Install git.") from error
+        with process:
+            try:
+                with self._lock:
+                    self.check()
+                    self._running.add(process)
+                if self.background:
+                    with suppress(OSError):
+                        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _BACKGROUND_NICENESS
+                        os.setpriority(os.PRIO_PROCESS, process.pid, niceness)
+                yield process
+            finally:
+                with self._lock:
+                    self._running.discard(process)
+                process.kill()
+
+    def collect(
+        self, process: subprocess.Popen[bytes], stdin: bytes = b"", *, ok: tuple[int, ...] = (0,)
+    ) -> tuple[bytes, bytes]:
+        """Wait for a process, and return its output and its warnings."""
+        output, warnings = process.communicate(stdin)
+        self.check()
+        if process.returncode not in ok:
+            words = warnings.decode(errors="replace").strip()[-2000:]
+            raise TaskError("internal", f"git failed with status {process.returncode}: {words}")
+        return output, warnings
+
+
+class Git:
+    """A new private repository at `path`, whose work tree is `top` and whose commands run in `cwd`."""
+
+    def __init__(
+        self,
+        processes: Processes,
+        path: Path,
+        *,
+        top: Path,
+        cwd: Path,
+        algorithm: str,
+        attributes: bytes = b"",
+    ) -> None:
+        self.processes, self.path, self.top, self.cwd, self.algorithm = processes, path, top, cwd, algorithm
+        self.prefix = b"" if top == cwd else os.fsencode(cwd.relative_to(top)) + b"/"
+        for name in ("objects", "refs", "info"):
+            (path / name).mkdir(parents=True)
+        (path / "HEAD").write_text("ref: refs/heads/main\n")
+        (path / "config").write_text(_CONFIG.format(algorithm=algorithm))
+        (path / "info/attributes").write_bytes(attributes + _ATTRIBUTES)
+        self._env = {
+            "GIT_DIR": str(path),
+            "GIT_WORK_TREE": str(top),
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_LITERAL_PATHSPECS": "1",
+            "HOME": str(path),
+            "XDG_CONFIG_HOME": str(path),
+        }
+
+    @contextmanager
+    def spawn(
+        self, *args: str | bytes, index: str = "index", borrow: Path | None = None
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """Start a command. `borrow` lends it a folder of objects.
+
+        Only commands that write no object may borrow: the others touch the timestamps of the lender's files.
+        """
+        env = {**self._env, "GIT_INDEX_FILE": str(self.path / index)}
+        if borrow:
+            escaped = str(borrow).replace("\\", "\\\\").replace('"', '\\"')
+            env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{escaped}"'
+        with self.processes.spawn(["-C", str(self.cwd), *args], env) as process:
+            yield process
+
+    def run(
+        self, *args: str | bytes, stdin: bytes = b"", index: str = "index", borrow: Path | None = None
+    ) -> bytes:
+        with self.spawn(*args, index=index, borrow=borrow) as process:
+            return self.processes.collect(process, stdin)[0]
+
+
+def join(records: Iterable[bytes]) -> bytes:
+    """Input for a command's `-z`."""
+    return b"".join(record + b"\0" for record in records)
+
+
+def split(output: bytes) -> list[bytes]:
+    """The records in the output of a command's `-z`."""
+    return output.split(b"\0")[:-1]

@@ -1,0 +1,109 @@
+"""The baseline of a large workspace: a private index that borrows the user's blobs of unchanged files."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+
+from code_agent.errors import TaskError
+from code_agent.workspace.disk import SYMLINK, Disk, display, mode_of
+from code_agent.workspace.git import join, split
+from code_agent.workspace.objects import Entry, Objects
+from code_agent.workspace.survey import Survey
+
+_DEBUG_RECORD = re.compile(rb"(\S) \d+ (\w+) \d\t([^\0]+)\0.*\n.*\n.*\n.*\n  size: (\d+).*\n")
+_HASH_ATTEMPTS = 3
+
+
+class Index:
+    """Built once and never updated, so it always answers for the start of the task."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._git, self._lender = survey.git, survey.repository.objects
+        stale = sorted({*survey.others, *self._misleading()} - {b""})
+        # Last to first, as each removal moves the entries after it.
+        remove = ("update-index", "--force-write-index", "--force-remove", "-z", "--stdin")
+        self._git.run(*remove, stdin=join(reversed(stale)), borrow=self._lender)
+        for attempt in range(1, _HASH_ATTEMPTS + 1):
+            try:
+                self._hash(stale, survey.ignored)
+                break
+            except TaskError:  # Git gives up on a file that shrinks or vanishes while it reads.
+                (self._git.path / "index.lock").unlink(missing_ok=True)
+                if attempt == _HASH_ATTEMPTS:
+                    raise
+
+    def _misleading(self) -> list[bytes]:
+        """Entries that can look unchanged although their blob is not what is on disk."""
+        listing = self._git.run("ls-files", "-z", "-v", "--stage", "--debug", borrow=self._lender)
+        entries = [match.groups() for match in _DEBUG_RECORD.finditer(listing)]
+        if len(entries) != listing.count(b"\0"):
+            raise TaskError("internal", "Cannot read `git ls-files --debug`; report your version of git.")
+        if not entries:
+            return []
+        oids, paths = b"\n".join(entry[1] for entry in entries), join(entry[2] for entry in entries)
+        sizes = self._git.run(
+            "cat-file", "--buffer", "--batch-check=%(objectsize)", stdin=oids + b"\n", borrow=self._lender
+        ).splitlines()
+        filters = self._git.run("check-attr", "-z", "--stdin", "filter", stdin=paths, borrow=self._lender)
+        # A tag other than H is assume-unchanged or skip-worktree. Converting line ends, `ident` or an
+        # encoding changes the size, and a missing blob has none. A filter can do anything.
+        return [
+            path
+            for (tag, _, path, size), blob_size, driver in zip(
+                entries, sizes, split(filters)[2::3], strict=True
+            )
+            if tag != b"H" or size != blob_size or driver not in (b"unspecified", b"unset")
+        ]
+
+    def _hash(self, paths: Sequence[bytes], ignored: set[bytes]) -> None:
+        disk, files = Disk(self._git.cwd), []
+        for path in paths:
+            self._git.processes.check()
+            try:
+                if status := disk.file(path):
+                    if mode_of(status) == SYMLINK or os.access(disk.root + path, os.R_OK):
+                        files.append(path)
+                    else:
+                        ignored.add(path)
+            except PermissionError:
+                ignored.add(path)
+        if files:
+            add = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+            self._git.run("-c", "core.looseCompression=0", *add, stdin=join(files))
+
+    def entries(self, paths: Collection[bytes]) -> dict[bytes, Entry]:
+        """The starting version of those of `paths` that had one."""
+        records = (record.split(b"\t", 1) for record in split(self._git.run("ls-files", "-sz", "--", *paths)))
+        return {path: _entry(*fields.split()[:2]) for fields, path in records if path in paths}
+
+    def touched(self) -> dict[bytes, Entry]:
+        """The starting version of each file that may have changed."""
+        records = split(self._git.run("diff-files", "-z", "--relative", "--ignore-submodules=dirty", "."))
+        return {
+            path: _entry(*fields[1:].split()[0:3:2])
+            for fields, path in zip(records[::2], records[1::2], strict=True)
+        }
+
+    def keep(self, entries: dict[bytes, Entry], objects: Objects) -> None:
+        """Copy borrowed blobs into the snapshot, before a `git gc` of the user's can prune them."""
+        wanted = {entry.oid: path for path, entry in entries.items() if entry.oid not in objects}
+        if not wanted:
+            return
+        stdin = "".join(f"{oid}\n" for oid in wanted).encode()
+        output = self._git.run("cat-file", "--buffer", "--batch", stdin=stdin, borrow=self._lender)
+        position = 0
+        for path in wanted.values():
+            start = output.index(b"\n", position) + 1
+            size = output[position:start].split()[-1]
+            if not size.isdigit():
+                raise TaskError(
+                    "internal",
+                    f"Cannot diff {display(path)}: git's copy of its starting version was deleted during the "
+                    "task. Remove .git or rewrite its history in a task of its own.",
+                )
+            objects.add(memoryview(output)[start : start + int(size)])
+            position = start + int(size) + 1
+
+
+def _entry(mode: bytes, oid: bytes) -> Entry:
+    return Entry(mode, oid.decode())

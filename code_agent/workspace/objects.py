@@ -1,0 +1,67 @@
+"""Writes git's loose objects. Through git, the same would take five more processes for each diff."""
+
+import hashlib
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from code_agent.workspace.disk import parents
+
+_CHUNK = 1 << 20
+
+
+class Entry(NamedTuple):
+    """One version of a file."""
+
+    mode: bytes
+    oid: str
+
+
+def object_id(algorithm: str, content: bytes | memoryview, kind: bytes = b"blob") -> str:
+    digest = hashlib.new(algorithm, b"%s %d\0" % (kind, len(content)), usedforsecurity=False)
+    digest.update(content)
+    return digest.hexdigest()
+
+
+class Objects:
+    def __init__(self, folder: Path, algorithm: str) -> None:
+        self._folder, self._algorithm = folder, algorithm
+
+    def __contains__(self, oid: str) -> bool:
+        return os.path.exists(f"{self._folder}/{oid[:2]}/{oid[2:]}")
+
+    def add(self, content: bytes | memoryview, kind: bytes = b"blob") -> str:
+        oid = object_id(self._algorithm, content, kind)
+        if oid not in self:
+            # The snapshot is short-lived, so compressing it would not pay.
+            deflate, view, draft = zlib.compressobj(0), memoryview(content), f"{self._folder}/draft"
+            with open(draft, "wb") as file:
+                file.write(deflate.compress(b"%s %d\0" % (kind, len(view))))
+                for start in range(0, len(view), _CHUNK):
+                    file.write(deflate.compress(view[start : start + _CHUNK]))
+                file.write(deflate.flush())
+            os.makedirs(f"{self._folder}/{oid[:2]}", exist_ok=True)
+            os.rename(draft, f"{self._folder}/{oid[:2]}/{oid[2:]}")
+        return oid
+
+    def add_tree(self, files: Mapping[bytes, Entry | None]) -> str:
+        # Keyed as git sorts a tree: a folder's name ends in a slash.
+        rows: defaultdict[bytes, dict[bytes, Entry]] = defaultdict(dict)
+        for path, entry in files.items():
+            if entry:
+                folder, _, name = path.rpartition(b"/")
+                rows[folder][name] = entry
+        for folder in sorted({parent for path in rows for parent in parents(path + b"/")}, reverse=True):
+            parent, _, name = folder.rpartition(b"/")
+            rows[parent][name + b"/"] = Entry(b"40000", self._add_rows(rows[folder]))
+        return self._add_rows(rows[b""])
+
+    def _add_rows(self, rows: Mapping[bytes, Entry]) -> str:
+        content = b"".join(
+            b"%s %s\0%s" % (rows[name].mode, name.rstrip(b"/"), bytes.fromhex(rows[name].oid))
+            for name in sorted(rows)
+        )
+        return self.add(content, b"tree")
