@@ -1,0 +1,61 @@
+"""The adapter. Whatever imports `agents` or `openai` is loaded by `check`, off the event loop."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from code_agent.adapter import Adapter, Capabilities, Connection, Credentials, Host, Overrides, Setup
+from code_agent.errors import ConfigError, unknown
+from code_agent.options import Options
+from code_agent.permissions.hooks import parse_hooks
+from code_agent_native.pools import Pools, tls_context
+from code_agent_native.providers import find_credentials
+
+_KEYS = ("hooks", "model")
+
+
+class NativeAgent(Adapter):
+    """Our own coding loop, on OpenAI or any OpenAI-compatible server. It needs no vendor binary."""
+
+    name = "native"
+    capabilities = Capabilities(vendor="native", packages=("openai-agents", "openai"), fallback=True)
+
+    def __init__(self, **defaults: Any) -> None:
+        super().__init__(**defaults)
+        self._pools = Pools()
+
+    def overrides(self, section: Mapping[str, Any]) -> Overrides:
+        for key in section:
+            if key not in _KEYS:
+                raise unknown("key", key, _KEYS, "vendor.native")
+        model, hooks = section.get("model"), section.get("hooks")
+        if model is not None and not (isinstance(model, str) and model):
+            raise ConfigError('vendor.native.model must be the name of a model, such as "gpt-5.5".')
+        return Overrides(
+            model=model, hooks={} if hooks is None else parse_hooks(hooks, "vendor.native.hooks")
+        )
+
+    def credentials(self, options: Options) -> Credentials:
+        return find_credentials(options)
+
+    def installed(self) -> None:
+        if find_spec("agents") is None:
+            raise ConfigError('The native loop needs openai-agents; run: pip install "code-agent-sdk"')
+
+    def check(self, options: Options) -> None:
+        import_module("code_agent_native.conversation")
+        # The first request would import this on the event loop.
+        import_module("anyio._backends._asyncio")
+        tls_context()
+
+    @asynccontextmanager
+    async def open(self, setup: Setup, host: Host) -> AsyncIterator[Connection]:
+        from code_agent_native.conversation import Conversation
+
+        async with self._pools.borrow() as http:
+            yield Conversation(setup, host, http)
+
+    async def aclose(self) -> None:
+        await self._pools.aclose()

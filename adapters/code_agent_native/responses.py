@@ -1,0 +1,86 @@
+"""OpenAI's Responses API, with nothing stored on the server."""
+
+from collections.abc import Sequence
+
+from code_agent_native.failures import Failure
+from code_agent_native.model import StreamingModel
+from code_agent_native.reply import Json, Reply, arguments_text
+
+_ENDS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class ResponsesModel(StreamingModel):
+    path = "/responses"
+
+    def request(self, instructions: str, items: Sequence[Json], tools: Sequence[Json]) -> Json:
+        body: Json = {"model": self.name, "stream": True, "store": False, "instructions": instructions}
+        if tools:
+            body["tools"] = [{"type": "function", **tool, "strict": False} for tool in tools]
+        # Models from before reasoning refuse any mention of it, even to switch it off.
+        reasons = not self.name.startswith(("gpt-3", "gpt-4"))
+        if reasons:
+            body["include"] = ["reasoning.encrypted_content"]
+        if self.effort not in (None, "none"):
+            body["reasoning"] = {"effort": self.effort, "summary": "auto"}
+        elif self.effort and reasons:
+            body["reasoning"] = {"effort": self.effort}
+        # A server that stores nothing can make no use of reasoning without its encrypted form.
+        body["input"] = [
+            item for item in items if item.get("type") != "reasoning" or "encrypted_content" in item
+        ]
+        return body
+
+    def receive(self, event: Json, reply: Reply) -> None:
+        kind = event.get("type")
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            if delta := event["delta"]:
+                reply.say(delta)
+        elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
+            if delta := event["delta"]:
+                reply.think(delta)
+        elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
+            reply.think("\n\n")
+        elif kind == "response.output_item.added" and event["item"]["type"] == "message":
+            reply.next_message()
+        elif kind == "response.output_item.done":
+            _finish_item(event["item"], reply)
+        elif kind in _ENDS:
+            _finish(event["response"], reply)
+        elif event.get("object") == "response":
+            _finish(event, reply)
+        elif kind == "error" or event.get("error"):
+            raise Failure(event)
+
+
+def _finish_item(item: Json, reply: Reply) -> None:
+    if item["type"] == "function_call":
+        call = reply.call()
+        call.call_id, call.name = item.get("call_id") or "", item.get("name") or ""
+        call.pieces.append(arguments_text(item.get("arguments")))
+        if item.get("status") == "incomplete":
+            call.extra["status"] = "incomplete"
+    elif item["type"] in ("message", "reasoning"):
+        part = reply.passage(item["type"])
+        blocks = item.get("summary") or item.get("content") or ()
+        text = "".join(block.get("text") or block.get("refusal") or "" for block in blocks)
+        if text and not part.pieces:
+            (reply.say if part.kind == "message" else reply.think)(text)
+        part.extra = {key: item[key] for key in ("encrypted_content", "phase") if item.get(key)}
+        if "encrypted_content" in part.extra:
+            part.extra["summary"] = item.get("summary") or []
+    reply.open = None
+
+
+def _finish(response: Json, reply: Reply) -> None:
+    if usage := response.get("usage"):
+        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
+        reply.usage = (usage.get("input_tokens") or 0, cached or 0, usage.get("output_tokens") or 0)
+    if response.get("error") or response.get("status") == "failed":
+        raise Failure(response.get("error"))
+    # Items that never had a `done` event of their own, as when the reply was cut off.
+    for item in (response.get("output") or [])[len(reply.parts) - (reply.open is not None) :]:
+        _finish_item(item, reply)
+    reason = (response.get("incomplete_details") or {}).get("reason")
+    cut = response.get("status") == "incomplete"
+    reply.ending = "filtered" if reason == "content_filter" else "length" if cut else "whole"
+    reply.closed = True
