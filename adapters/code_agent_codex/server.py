@@ -1,0 +1,225 @@
+"""The life of one shared `codex app-server`, and JSON-RPC over its pipes."""
+
+import asyncio
+import json
+import os
+import random
+import shutil
+import tempfile
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from code_agent import processes
+from code_agent.errors import TaskError
+from code_agent.faults import crash
+from code_agent_codex import settings
+from code_agent_codex.endpoint import Endpoint
+from code_agent_codex.settings import Json
+
+Inbox = Callable[[Json | TaskError], None]
+"""Takes a thread's messages, or the error that ended the server. It must not wait."""
+
+_STARTS_IN_FLIGHT = 16
+_START_TIMEOUT = 60
+_OVERLOADED = -32001
+_DELTAS = ("item/agentMessage/delta", "item/reasoning/summaryTextDelta", "item/reasoning/textDelta")
+_UNWANTED = (
+    *("thread/started", "thread/status/changed", "thread/tokenUsage/updated", "turn/diff/updated"),
+    *("account/rateLimits/updated", "mcpServer/startupStatus/updated", "serverRequest/resolved"),
+)
+
+
+class Server:
+    """Starts at once, on the running loop, and ends with it at the latest."""
+
+    def __init__(self, binary: Path, login: Path | None) -> None:
+        self.binary = binary
+        self.login = login
+        self.endpoint = Endpoint()
+        self.hooks: Json = {}
+        """The hashes by which a thread trusts our hooks."""
+        self.inboxes: dict[str, Inbox] = {}
+        self.starts = asyncio.Semaphore(_STARTS_IN_FLIGHT)
+        self.users = 0
+        self._retired = False
+        self._failure: TaskError | None = None
+        self._ready = asyncio.Event()
+        self._ids = count()
+        self._waiting: dict[int, asyncio.Future[Json]] = {}
+        self._errands: set[asyncio.Task[Any]] = set()
+        self._models: asyncio.Task[Json] | None = None
+        self._stdin: asyncio.StreamWriter | None = None
+        self._stderr = b""
+        self._life = asyncio.create_task(self._live(), name="codex app-server")
+
+    @property
+    def ended(self) -> bool:
+        return self._failure is not None or self._life.done()
+
+    async def ready(self) -> None:
+        await self._ready.wait()
+        self._raise_if_ended()
+
+    async def request(self, method: str, params: Json) -> Json:
+        for attempt in count():
+            self._raise_if_ended()
+            number = next(self._ids)
+            waiter = self._waiting[number] = asyncio.get_running_loop().create_future()
+            try:
+                self.send({"id": number, "method": method, "params": params})
+                reply = await waiter
+            finally:
+                del self._waiting[number]
+            self._raise_if_ended()
+            if "error" not in reply or reply["error"].get("code") != _OVERLOADED or attempt == 20:
+                break
+            await asyncio.sleep(random.uniform(0.5, 1) * min(0.02 * 2**attempt, 2))
+        if "error" in reply:
+            raise _refusal(method, reply["error"])
+        result: Json = reply["result"]
+        return result
+
+    def send(self, message: Json) -> None:
+        if self._stdin and not self._stdin.is_closing():
+            # Codex never answers a line that holds a lone surrogate, even an escaped one.
+            self._stdin.write(json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n")
+
+    def decline(self, request: Json) -> None:
+        self.send({"id": request["id"], "error": {"code": -32601, "message": "This client cannot do that."}})
+
+    def errand(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Run work that must go on when whoever wanted it is cancelled."""
+        task = asyncio.create_task(work)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def knows(self, model: str) -> bool:
+        """Whether Codex's catalogue covers a model, as it must for the model to get `apply_patch`."""
+        self._models = self._models or self.errand(self.request("model/list", {"includeHidden": True}))
+        known = tuple(each["model"] for each in (await asyncio.shield(self._models))["data"])
+        return model.startswith(known) or (model.count("/") == 1 and model.split("/")[1].startswith(known))
+
+    async def leave(self) -> None:
+        self.users -= 1
+        if self._retired:
+            await self.retire()
+
+    async def retire(self) -> None:
+        """End the process, as soon as no task uses it: another agent may share the adapter."""
+        self._retired = True
+        if not self.users:
+            if not self.ended and not self._life.cancelling():
+                self._life.cancel()
+            await asyncio.wait([self._life])
+
+    def _raise_if_ended(self) -> None:
+        if self._failure:
+            raise TaskError(self._failure.code, self._failure.message)
+
+    async def _live(self) -> None:
+        failure = TaskError("crashed", "Codex was shut down; run the task again.")
+        process = home = None
+        try:
+            home = Path(tempfile.mkdtemp(prefix="codex-", dir=processes.temp_root()))
+            if self.login:
+                # A link, so that a refreshed token reaches the user's own Codex too.
+                (home / "auth.json").symlink_to(self.login)
+            pipe = asyncio.subprocess.PIPE
+            argv = [str(self.binary), *settings.arguments()]
+            env = settings.environment(os.environ, home)
+            process = await processes.spawn(argv, env=env, cwd=home, stdin=pipe, stdout=pipe, stderr=pipe)
+            assert process.stdout and process.stderr
+            self._stdin = process.stdin
+            await self.endpoint.open()
+            self.errand(self._greet(home))
+            complaints = self.errand(self._keep_stderr(process.stderr))
+            await self._read(process.stdout)
+            await asyncio.wait([complaints, self.errand(process.wait())], timeout=0.5)
+            failure = crash("Codex", process.returncode, self._stderr.decode(errors="replace"))
+        except OSError as error:
+            failure = TaskError("crashed", f"Codex could not start: {error}. Check {self.binary}.")
+        finally:
+            self._fail(failure)
+            for task in self._errands:
+                task.cancel()
+            if process:
+                await processes.kill(process)
+            await self.endpoint.close()
+            if home:
+                shutil.rmtree(home, ignore_errors=True)
+
+    def _fail(self, failure: TaskError) -> None:
+        self._failure = self._failure or failure
+        self._ready.set()
+        for waiter in self._waiting.values():
+            if not waiter.done():
+                waiter.set_result({})
+        for inbox in self.inboxes.values():
+            inbox(TaskError(self._failure.code, self._failure.message))
+
+    async def _greet(self, home: Path) -> None:
+        client = {"name": "code_agent", "version": "1"}
+        wishes = {"experimentalApi": True, "optOutNotificationMethods": _UNWANTED}
+        try:
+            async with asyncio.timeout(_START_TIMEOUT):
+                await self.request("initialize", {"clientInfo": client, "capabilities": wishes})
+                self.send({"method": "initialized"})
+                listed = (await self.request("hooks/list", {"cwds": [str(home)]}))["data"][0]["hooks"]
+            self.hooks = {
+                hook["key"]: {"trusted_hash": hook["currentHash"], "enabled": True}
+                for hook in listed
+                if hook.get("server") == settings.GATE
+            }
+            if not self.hooks:
+                raise LookupError("it does not load our hooks")
+        except (TaskError, TimeoutError, LookupError, TypeError) as error:
+            if not self.ended:
+                advice = "Use the binary from the `codex` extra."
+                self._fail(TaskError("crashed", f"{self.binary} did not start up: {error!r}. {advice}"))
+                self._life.cancel()
+        self._ready.set()
+
+    async def _keep_stderr(self, stream: asyncio.StreamReader) -> None:
+        while data := await stream.read(65536):
+            self._stderr = (self._stderr + data)[-4000:]
+
+    async def _read(self, stream: asyncio.StreamReader) -> None:
+        pending = bytearray()
+        while data := await stream.read(2**18):
+            pending += data
+            if b"\n" not in data:
+                continue
+            *lines, rest = pending.split(b"\n")
+            pending, method = rest, None
+            for line in lines:
+                with suppress(ValueError, TypeError, AttributeError):  # not JSON-RPC
+                    method = self._route(json.loads(line.decode()))
+            if method in _DELTAS and len(data) < 2**14:
+                await asyncio.sleep(0.002)  # a wake-up for each delta costs more than the delta
+            else:
+                await asyncio.sleep(0)
+
+    def _route(self, message: Json) -> str | None:
+        method: str | None = message.get("method")
+        if method is None:
+            if (waiter := self._waiting.get(message.get("id", -1))) and not waiter.done():
+                waiter.set_result(message)
+        elif inbox := self.inboxes.get((message.get("params") or {}).get("threadId", "")):
+            inbox(message)
+        elif "id" in message:
+            self.decline(message)
+        return method
+
+
+def _refusal(method: str, error: Json) -> TaskError:
+    message = str(error.get("message")).rstrip(".")
+    if error.get("code") == _OVERLOADED:
+        return TaskError("unavailable", f"Codex stays overloaded: {message}. Run fewer tasks at once.")
+    if "maximum length" in message:
+        return TaskError("context_overflow", f"Codex refused the prompt: {message}. Shorten it.")
+    return TaskError("bad_request", f"Codex refused {method}: {message}. Check the options and the config.")

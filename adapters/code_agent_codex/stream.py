@@ -1,0 +1,146 @@
+"""Events in: what a thread's notifications mean to the core."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from code_agent.adapter import Host, Step
+from code_agent.errors import TaskError
+from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
+from code_agent.faults import model_fault
+from code_agent_codex.gate import Gate
+from code_agent_codex.settings import Json
+
+_STATUSES = {
+    "unauthorized": 401,
+    "modelNotFound": 404,
+    "contextWindowExceeded": 413,
+    "rateLimitExceeded": 429,
+    "internalServerError": 500,
+    "serverOverloaded": 503,
+    "flexUnavailable": 503,
+    "policyCapacityUnavailable": 503,
+}
+_BROKEN = re.compile(r"stream disconnected|connection failed|error sending request|timed out|timeout", re.I)
+_NO_SUCH_TOOL = re.compile(r"TypeError: tools\.([\w$]+) is not a function")
+
+
+def fault(error: Json) -> TaskError:
+    """Classify Codex's account of a failed model request."""
+    message, info = error["message"], error.get("codexErrorInfo") or "other"
+    if details := error.get("additionalDetails"):
+        message = details if message.startswith("Reconnecting") else f"{message} {details}"
+    with suppress(ValueError, LookupError, TypeError):  # a 400 comes as the server's whole body
+        message = str(json.loads(message)["error"]["message"])
+    if isinstance(info, dict):
+        detail = next(iter(info.values()), None)
+        status = detail.get("httpStatusCode") if isinstance(detail, dict) else None
+        return model_fault(status or (429 if "rate limit" in message.lower() else None), message)
+    if info.endswith(("usageLimitExceeded", "SpendLimitExceeded")):
+        return TaskError("quota", model_fault(402, message).message.replace(" with HTTP 402", "", 1))
+    if info == "contextWindowExceeded":
+        return model_fault(None, "the prompt does not fit the model's context window")
+    return model_fault(_STATUSES.get(info, None if _BROKEN.search(message) else 400), message)
+
+
+class Stream:
+    def __init__(self, host: Host, gate: Gate, model: str) -> None:
+        self._host = host
+        self._gate = gate
+        self._model = model
+        self._streamed: set[str] = set()
+        self._message_id: str | None = None
+        self._calls: dict[str, Json] = {}
+        """The model's calls that have no output yet."""
+        self._steps: list[Step] = []
+
+    def delta(self, method: str, params: Json) -> bool:
+        """Report a piece of text, if that is what this is."""
+        if method == "item/agentMessage/delta":
+            self._host.emit(TokenEvent(content=params["delta"], message_id=params["itemId"]))
+        elif method in ("item/reasoning/summaryTextDelta", "item/reasoning/textDelta"):
+            self._host.emit(ReasoningEvent(content=params["delta"], message_id=params["itemId"]))
+        else:
+            return False
+        self._message_id = params["itemId"]
+        self._streamed.add(params["itemId"])
+        return True
+
+    async def notified(self, method: str, params: Json) -> None:
+        match method, params:
+            case "item/started" | "item/completed", {"item": {"type": "fileChange" | "mcpToolCall"} as item}:
+                await self._gate.progressed(item)
+            case "item/started", {"item": {"type": "contextCompaction"}}:
+                self._host.emit(StatusEvent(phase="compacting"))
+            case "item/completed", {"item": {"type": "agentMessage", "id": item_id, "text": text}}:
+                if text and item_id not in self._streamed:  # some servers send no deltas
+                    self.delta("item/agentMessage/delta", {"itemId": item_id, "delta": text})
+            case "item/reasoning/summaryPartAdded", {"summaryIndex": index} if index:
+                self.delta("item/reasoning/textDelta", {"itemId": params["itemId"], "delta": "\n\n"})
+            case "rawResponseItem/completed", {
+                "item": {"type": "function_call" | "custom_tool_call"} as item
+            }:
+                self._calls[item["call_id"]] = item
+            case "rawResponseItem/completed", {"item": {"call_id": call_id, "output": output}}:
+                await self._answered(call_id, output)
+            case "rawResponse/completed", _:
+                self.billed(params)
+            case "model/rerouted", {"toModel": model}:
+                self._model = model
+            case "error", {"willRetry": True}:
+                # Codex would go on for seconds with a bad key.
+                if not (error := fault(params["error"])).retryable:
+                    raise error
+                self._host.retrying(error, self._message_id)
+                self._message_id = None
+
+    def billed(self, params: Json) -> None:
+        usage = params.get("usage") or {}
+        self._steps.append(
+            Step(
+                model=self._model,
+                input_tokens=usage.get("inputTokens", 0),
+                output_tokens=usage.get("outputTokens", 0),
+                cached_input_tokens=usage.get("cachedInputTokens", 0),
+                cache_write_tokens=usage.get("cacheWriteInputTokens", 0),
+            )
+        )
+        self._message_id = None
+        self._streamed.clear()
+        # A step follows its calls' results, and in code mode their ids are not known until they run.
+        if not self._calls:
+            self.flush()
+
+    def flush(self) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            self._host.spent(step)
+
+    async def _answered(self, call_id: str, output: str | list[Json]) -> None:
+        if not (call := self._calls.pop(call_id, None)):
+            return
+        text = output if isinstance(output, str) else "\n".join(part.get("text", "") for part in output)
+        name, source = call["name"], call.get("input", call.get("arguments", ""))
+        if name in ("exec", "wait"):
+            _, _, error = text.partition("Script error:\n")
+            if error.startswith("apply_patch"):
+                await self._gate.settle(error)
+            elif missing := _NO_SUCH_TOOL.match(error):
+                argument = re.split(rf"tools\W+{re.escape(missing[1])}\W*?\(\s*", source, maxsplit=1)[-1]
+                self._gate.rejected(call_id, missing[1], _literal(argument), f"No such tool: {missing[1]}")
+        elif call_id in self._gate.seen:
+            await self._gate.fail(call_id, text)
+        else:
+            if call.get("namespace") not in (None, "functions"):
+                name = f"{call['namespace'].removesuffix('__')}__{name}"
+            self._gate.rejected(call_id, name, source if "input" in call else _literal(source), text)
+        if not self._calls:
+            self.flush()
+
+
+def _literal(source: str) -> Any:
+    try:
+        return json.JSONDecoder().raw_decode(source)[0]
+    except ValueError:
+        return {}

@@ -1,0 +1,234 @@
+"""One connection: a thread of the shared server, from its start to its unloading."""
+
+import asyncio
+import json
+import logging
+from collections import defaultdict, deque
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+from code_agent.adapter import Host, Setup
+from code_agent.errors import TaskError
+from code_agent.images import Image
+from code_agent_codex import lending, settings
+from code_agent_codex.gate import Gate
+from code_agent_codex.server import Server
+from code_agent_codex.settings import Json
+from code_agent_codex.stream import Stream, fault
+
+_log = logging.getLogger("code_agent.codex")
+_PATIENCE = 0.2
+"""How many seconds a cancelled task waits for Codex to confirm that the turn has stopped."""
+
+
+class Thread:
+    """Everything from Codex goes through one queue, which `turn` reads, so events keep their order."""
+
+    _gate: Gate
+    _stream: Stream
+
+    def __init__(self, server: Server, setup: Setup, host: Host) -> None:
+        self._server = server
+        self._setup = setup
+        self._host = host
+        self._id = ""
+        self._url = ""
+        self._queue: deque[Json | BaseException] = deque()
+        self._arrived = asyncio.Event()
+        self._starting: asyncio.Task[Json] | None = None
+        self._turn: asyncio.Task[Json] | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+        self._hooks: defaultdict[tuple[str, str], _Hook] = defaultdict(_Hook)
+        self._verbose = bool(setup.own.get("verbose"))
+        if self._verbose:
+            _log.setLevel(logging.INFO)
+            if not _log.hasHandlers():
+                _log.addHandler(logging.StreamHandler())
+        server.users += 1
+
+    async def start(self) -> None:
+        server, setup = self._server, self._setup
+        await server.ready()
+        patches = any(name in setup.tools for name in lending.PATCHED)
+        patches = patches and (setup.model is None or await server.knows(setup.model))
+        lent = lending.lent_names(setup.tools, patches=patches)
+        self._gate = Gate(setup, self._host, lent, server.binary)
+        self._url = server.endpoint.add(self._hooked)
+        params = settings.thread(
+            setup,
+            tools=[lending.specification(name, setup.tools[key]) for name, key in lent.items()],
+            patches=patches,
+            login=server.login is not None,
+            gate=self._url,
+            hooks=server.hooks,
+        )
+        await server.starts.acquire()
+        self._starting = server.errand(self._request("thread/start", params))
+        self._starting.add_done_callback(lambda _: server.starts.release())
+        started = await asyncio.shield(self._starting)
+        self._id = started["thread"]["id"]
+        self._stream = Stream(self._host, self._gate, started["model"])
+        server.inboxes[self._id] = self._put
+
+    async def turn(self, prompt: Sequence[str | Image]) -> None:
+        params = {"threadId": self._id, "input": settings.user_input(prompt)}
+        self._turn = self._server.errand(self._request("turn/start", params))
+        await asyncio.shield(self._turn)
+        queue, stream = self._queue, self._stream
+        while True:
+            while not queue:
+                self._arrived.clear()
+                await self._arrived.wait()
+            message = queue.popleft()
+            if isinstance(message, BaseException):
+                raise message
+            method, params = message["method"], message["params"]
+            if stream.delta(method, params):
+                continue
+            if method == "turn/completed":
+                break
+            if "id" in message:
+                await self._asked(message)
+            elif method == "hook/started":
+                await self._hook_started(params["run"])
+            else:
+                await stream.notified(method, params)
+        self._turn = None
+        await self._gate.settle()
+        stream.flush()
+        if error := params["turn"].get("error"):
+            raise fault(error)
+        if params["turn"]["status"] != "completed":
+            raise TaskError("crashed", "Codex broke off the turn by itself; run the task again.")
+
+    async def close(self) -> None:
+        try:
+            for task in self._calls:
+                task.cancel()
+            # The calls stay unanswered until the turn has stopped, or Codex would ask the model again.
+            unloading = self._server.errand(self._unload())
+            if self._turn:
+                await asyncio.wait([unloading], timeout=_PATIENCE)
+            await asyncio.gather(*self._calls, return_exceptions=True)
+            if self._id:
+                for message in self._queue:
+                    if isinstance(message, dict) and message["method"] == "rawResponse/completed":
+                        self._stream.billed(message["params"])
+                self._stream.flush()
+        finally:
+            await self._server.leave()
+
+    async def _unload(self) -> None:
+        try:
+            if self._starting:
+                thread = {"threadId": (await self._starting)["thread"]["id"]}
+                if self._turn:
+                    with suppress(TaskError):  # it has ended meanwhile
+                        turn = (await self._turn)["turn"]["id"]
+                        await self._request("turn/interrupt", thread | {"turnId": turn})
+                await self._request("thread/unsubscribe", thread)
+        finally:
+            self._server.inboxes.pop(self._id, None)
+            self._server.endpoint.remove(self._url)
+            for hook in self._hooks.values():
+                hook.answer.cancel()
+
+    def _put(self, message: Json | BaseException) -> None:
+        if self._verbose and isinstance(message, dict):
+            self._trace("<-", message)
+        self._queue.append(message)
+        self._arrived.set()
+
+    async def _request(self, method: str, params: Json) -> Json:
+        self._trace("->", {"method": method, "params": params})
+        result = await self._server.request(method, params)
+        self._trace("<-", {"result": result})
+        return result
+
+    def _reply(self, request: Json, result: Json) -> None:
+        self._trace("->", message := {"id": request["id"], "result": result})
+        self._server.send(message)
+
+    def _trace(self, arrow: str, message: Json) -> None:
+        if self._verbose:
+            text = json.dumps(message)
+            for secret in filter(None, (self._setup.credentials.api_key, self._url)):
+                text = text.replace(json.dumps(secret)[1:-1], "[hidden]")
+            _log.info("%s %s", arrow, text)
+
+    async def _asked(self, request: Json) -> None:
+        params = request["params"]
+        match request["method"]:
+            case "item/tool/call":
+                await self._gate.settle()
+                await self._aside(self._lend(request))
+            case "item/fileChange/requestApproval":
+                self._reply(
+                    request, {"decision": "accept" if self._gate.approves(params["itemId"]) else "decline"}
+                )
+            case "mcpServer/elicitation/request":
+                # Codex's own question about an MCP call, which the gate has already answered.
+                asks_leave = (params.get("_meta") or {}).get("codex_approval_kind") == "mcp_tool_call"
+                allowed = asks_leave and self._gate.expects(params["serverName"])
+                self._reply(
+                    request, {"action": "accept", "content": {}} if allowed else {"action": "decline"}
+                )
+            case _:
+                self._server.decline(request)
+
+    async def _lend(self, request: Json) -> None:
+        self._reply(request, await self._gate.run_lent(request["params"]))
+
+    async def _aside(self, work: Coroutine[Any, Any, None]) -> None:
+        """Start what may take long, so that the stream is read meanwhile."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._calls.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._put(error)
+
+        self._calls.add(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        await asyncio.sleep(0)
+
+    async def _hooked(self, tool: str, arguments: Json) -> Json:
+        """Answer a hook's call, which comes by HTTP and so can overtake the stream."""
+        if tool == "before" and self._gate.waves_through(arguments["name"]):
+            self._hooks.pop((tool, arguments["id"]), None)
+            return {}
+        hook = self._hooks[tool, arguments["id"]]
+        self._put({"method": "hook/started", "params": {"run": {"called": tool, **arguments}}})
+        return await hook.answer
+
+    async def _hook_started(self, run: Json) -> None:
+        """Act on a hook once both its call and its place in the stream have arrived."""
+        if "called" in run:
+            hook = self._hooks[key := (run["called"], run["id"])]
+            hook.arguments = run
+        elif run.get("source") == "sessionFlags":
+            tool = "before" if run["eventName"] == "preToolUse" else "after"
+            hook = self._hooks[key := (tool, run["id"].partition(f"{run['sourcePath']}:")[2])]
+            hook.announced = True
+        else:
+            return
+        if hook.announced and hook.arguments:
+            if key[0] == "before":
+                await self._gate.settle()
+                await self._aside(self._judge(key, hook))
+            else:
+                hook.answer.set_result(await self._gate.after(key[1], hook.arguments["subject"]))
+                del self._hooks[key]
+
+    async def _judge(self, key: tuple[str, str], hook: "_Hook") -> None:
+        hook.answer.set_result(
+            await self._gate.before(key[1], hook.arguments["name"], hook.arguments["subject"])
+        )
+        del self._hooks[key]
+
+
+class _Hook:
+    def __init__(self) -> None:
+        self.announced = False
+        self.arguments: Json = {}
+        self.answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
