@@ -1,9 +1,14 @@
 """The built-in tools, under their canonical names and in ready sets."""
 
+import os
+
 from code_agent.tools.builtin.editing import Edit, MultiEdit, Write, preview
+from code_agent.tools.builtin.notebooks import NotebookEdit, NotebookRead
 from code_agent.tools.builtin.reading import LS, Read
 from code_agent.tools.builtin.searching import Glob, Grep
 from code_agent.tools.builtin.shell import Bash, BashOutput, KillShell
+from code_agent.tools.builtin.todos import TodoWrite
+from code_agent.tools.builtin.web import TAVILY_KEY, WebFetch, WebSearch
 from code_agent.tools.tool import Tool
 
 __all__ = [
@@ -18,17 +23,33 @@ __all__ = [
     "Grep",
     "KillShell",
     "MultiEdit",
+    "NotebookEdit",
+    "NotebookRead",
     "Read",
+    "TodoWrite",
+    "WebFetch",
+    "WebSearch",
     "Write",
     "available",
     "preview",
 ]
 
-READ_ONLY = (Read, Glob, Grep, LS)
+READ_ONLY = (Read, Grep, Glob, LS, NotebookRead)
 BASIC = (Read, Write, Edit, Bash, Grep, Glob)
-ALL = (*BASIC, MultiEdit, LS, BashOutput, KillShell)
+ALL = (
+    *BASIC,
+    MultiEdit,
+    LS,
+    NotebookRead,
+    NotebookEdit,
+    TodoWrite,
+    BashOutput,
+    KillShell,
+    WebFetch,
+    WebSearch,
+)
 
 
 def available() -> list[Tool]:
-    """The tools that can work here."""
-    return list(ALL)
+    """The tools that can work here: all, less WebSearch if it has no key."""
+    return [each for each in ALL if each is not WebSearch or os.environ.get(TAVILY_KEY, "").strip()]

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from code_agent.tools.functions import Arguments
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
@@ -20,7 +20,7 @@ class Refusal(Exception):
 
 
 class Declared:
-    """A function of `(context, **arguments)`. Its docstring and `Annotated` texts are what the model reads."""
+    """A function of `(context, **arguments)`. The model reads its docstring and `Annotated` texts."""
 
     def __init__(
         self,
@@ -91,6 +91,8 @@ def _schema(hint: Any) -> dict[str, Any]:
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return {**_schema(parts[0]), "description": parts[1]}
+    if origin is Union:  # with None, which means left out
+        return _schema(parts[0])
     if origin is Literal:
         return {"type": "string", "enum": list(parts)}
     if origin is list:

@@ -80,8 +80,6 @@ _All = Annotated[bool, "Replace every occurrence."]
 
 @dataclass
 class Replacement:
-    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
-
     old_string: _Old
     new_string: _New
     replace_all: _All = False
@@ -94,8 +92,8 @@ def edit(
     new_string: _New,
     replace_all: _All = False,
 ) -> Change:
-    """Replace text in a file. old_string must occur exactly once, unless replace_all is set, so include enough
-    of the lines around it. Write line ends as LF; the file keeps its own."""
+    """Replace text in a file. old_string must occur exactly once, unless replace_all is set, so include
+    enough of the lines around it. Write line ends as LF; the file keeps its own."""
     return multi_edit(workspace, file_path, [Replacement(old_string, new_string, replace_all)])
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import secrets
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -21,8 +22,13 @@ _ENV = {
     "LC_ALL": "C.UTF-8",
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_CONFIG_GLOBAL": os.devnull,
-    "GIT_LITERAL_PATHSPECS": "1",
 }
+_GIT_SETTINGS = (
+    "core.fsmonitor=false",
+    f"core.excludesFile={os.devnull}",
+    "safe.bareRepository=explicit",
+    "grep.fullName=false",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +53,18 @@ class Engine:
         """It looks at the disk, so it blocks."""
         self._folder = folder
         self._rg = find_program("rg")
-        self._git = None if self._rg else find_program("git")
-        if not self._rg and not self._git:
-            raise Refusal("Searching needs ripgrep or git; install one of them.")
         self._root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+        self._env = _ENV
+        if self._rg:
+            return
+        if not (git := find_program("git")):
+            raise Refusal("Searching needs ripgrep or git; install one of them.")
+        self._git = [git, "--no-pager", *(word for each in _GIT_SETTINGS for word in ("-c", each))]
+        if self._root not in (None, folder):
+            ask = [*self._git, "check-ignore", "--quiet", "--no-index", "."]
+            if subprocess.run(ask, cwd=folder, env=_ENV, capture_output=True, timeout=10).returncode == 0:
+                # git finds nothing in an ignored folder unless it is kept from seeing the repo.
+                self._env = {**_ENV, "GIT_DIR": os.devnull}
 
     async def files(self, query: Query | None, names: str = "") -> list[bytes]:
         """The files that match, or all. `names` is a hint: a glob that the wanted files' names fit."""
@@ -60,13 +74,14 @@ class Engine:
             options = ["--files-with-matches", *self._query(query)] if query else ["--files"]
             output = await self._all([*options, *narrow])
         else:
-            options = ["-l", "-I", *self._query(query)] if query else ["-L", "-a", "-F", "-m0", "-e", "x"]
+            # ls-files needs a repo, so all files are listed as those that lack a random word.
+            options = ["-l", "-I", *self._query(query)] if query else ["-LaF", "-e", secrets.token_hex(16)]
             output = await self._all(options)
         return output.split(b"\0")[:-1]
 
     async def counts(self, query: Query, files: Sequence[bytes]) -> list[tuple[bytes, int]]:
         output = await self._all(["-c", *self._query(query)], files)
-        return sorted((name, int(count)) for name, count in re.findall(rb"([^\0]+)\0(\d+)\n", output))
+        return sorted((name, int(n)) for name, n in re.findall(rb"(?:\./)?([^\0]+)\0(\d+)\n", output))
 
     async def lines(
         self, query: Query, files: Sequence[bytes], before: int, after: int, limit: int
@@ -91,6 +106,8 @@ class Engine:
         return found[:limit]
 
     def _query(self, query: Query) -> list[str]:
+        if "\0" in query.pattern:
+            raise Refusal("The pattern holds a NUL character, which no text file does.")
         if query.multiline and not self._rg:
             raise Refusal("multiline needs ripgrep, which is not installed; search for one line instead.")
         return [
@@ -104,34 +121,25 @@ class Engine:
         async with self._running(options, files) as output:
             return await output.read()
 
-    async def _command(self, options: list[str], files: Sequence[bytes]) -> tuple[list[str], dict[str, str]]:
-        paths = ["--", *("./" * (name == b"-") + os.fsdecode(name) for name in files)]
+    def _command(self, options: list[str], files: Sequence[bytes]) -> list[str]:
+        paths = [
+            "--",
+            *("./-" if name == b"-" else os.fsdecode(name) for name in files),
+        ]  # - is standard input
         if self._rg:
             outside = [] if self._root else ["--no-require-git", "--no-ignore-parent"]
             walk = ["--hidden", "--glob=!.git", "--no-ignore-dot", "--no-ignore-global", *outside]
-            form = ["--null", "--with-filename", "--no-messages", "--no-ignore-messages", "--encoding=none"]
-            return [self._rg, "--no-config", *walk, *form, *options, *paths], _ENV
-        assert self._git
-        settings = ["core.fsmonitor=false", "safe.bareRepository=explicit", "grep.fullName=false"]
-        git = [self._git, "--no-pager", *(word for each in settings for word in ("-c", each))]
+            form = ["--null", "--with-filename", "--no-messages", "--no-ignore-messages"]
+            return [self._rg, "--no-config", *walk, *form, *options, *paths]
         walk = [] if files else ["--exclude-standard"]
-        return [
-            *git,
-            "grep",
-            "--no-index",
-            "--no-textconv",
-            "--no-color",
-            "-z",
-            *walk,
-            *options,
-            *paths,
-        ], _ENV
+        grep = ["--literal-pathspecs", "grep", "--no-index", "--no-textconv", "--no-color", "-z"]
+        return [*self._git, *grep, *walk, *options, *paths]
 
     @asynccontextmanager
     async def _running(
         self, options: list[str], files: Sequence[bytes]
     ) -> AsyncIterator[asyncio.StreamReader]:
-        argv, env = await self._command(options, files)
+        argv, env = self._command(options, files), self._env
         pipe = subprocess.PIPE
         process = await processes.spawn(
             argv, env=env, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe

@@ -4,6 +4,7 @@ The model sees LF for CRLF and U+FFFD for a byte that is not UTF-8; the file kee
 """
 
 import re
+from bisect import bisect_left
 from difflib import SequenceMatcher
 
 from code_agent.tools.builtin.declare import Refusal, readable
@@ -25,31 +26,27 @@ def replace(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, i
     literal = "\r" in old
     pattern = re.escape(old).replace("\ufffd", _ODD)
     found = re.compile(pattern if literal else pattern.replace("\\\n", r"\r?\n"))
-    count = sum(1 for _ in found.finditer(text))
-    if not count:
+    first = found.search(text)
+    if not first:
         raise Refusal(
             "old_string is not in the file. Read the file again and copy the text exactly, "
             "with its indentation and without line numbers."
         )
-    first = found.search(text)
-    assert first
-    overlaps = found.search(text, first.start() + (2 if first[0].startswith("\r\n") else 1))
-    if not everywhere and (count > 1 or overlaps):
+    count = sum(1 for _ in found.finditer(text))
+    another = found.search(text, first.start() + (2 if first[0].startswith("\r\n") else 1))
+    if not everywhere and another:
         raise Refusal(
             f"old_string is in the file {max(count, 2)} times. Add surrounding lines to make it unique, "
             "or set replace_all."
         )
-    last_end = text.rfind("\n")
-    next_end = -1
+    ends = [each.start() for each in re.finditer("\n", text)] if "\r\n" in text else []
 
     def respell(match: re.Match[str]) -> str:
-        nonlocal next_end
         if literal:
             return _with_odd_bytes(new, match[0])
-        if next_end < match.start() <= last_end or next_end < 0:
-            next_end = text.find("\n", min(match.start(), max(last_end, 0)))
-        end = next_end if match.start() <= last_end else last_end
-        return _respelt(match[0], old, new, "\r\n" if end > 0 and text[end - 1] == "\r" else "\n")
+        # New lines end as the one where the match starts does, or the one before an unfinished last line.
+        end = ends[min(bisect_left(ends, match.start()), len(ends) - 1)] if ends else 0
+        return _respelt(match[0], old, new, "\r\n" if end and text[end - 1] == "\r" else "\n")
 
     return found.sub(respell, text).encode(errors="surrogateescape"), count
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Literal
@@ -21,17 +21,18 @@ _BATCH = 200
 
 
 class _Scope:
-    """The files that one call may report. A glob only filters what the walk found, so it cannot lead outside."""
+    """The files that one call may report. A glob only filters the walk, so it cannot lead outside."""
 
     def __init__(self, context: ToolContext, path: str, glob: str) -> None:
         self._context = context
         self.folder = context.workspace / path
         self._only: bytes | None = None
-        self._glob = glob.removeprefix(f"{self.folder}/")
+        self._glob = "./" + glob[len(inside) :] if glob.startswith(inside := f"{self.folder}/") else glob
         if self._glob.startswith(("/", "~/")) or ".." in self._glob.split("/"):
             raise Refusal(
                 f'The glob "{glob}" leads outside path. Put the folder in path, and the rest in the glob.'
             )
+        self._fits = _matcher(self._glob) if glob else lambda name: True
         if not self.folder.is_dir():
             with open_file(self.folder) as file:
                 if b"\0" in file.read(8000):
@@ -51,26 +52,28 @@ class _Scope:
         )
 
     def _wanted(self, found: list[bytes]) -> Iterator[bytes]:
-        fits = None
-        if self._glob:
-            from wcmatch import glob
-
-            flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.NEGATE | glob.NEGATEALL
-            # As in .gitignore, a glob without a slash fits a name at any depth.
-            anchored = "/" in self._glob
-            fits = glob.compile(
-                self._glob.removeprefix("./"), flags=flags if anchored else flags | glob.MATCHBASE
-            )
         hidden = self._context.unreadable
         for name in sorted(found):
             text = os.fsdecode(name)
-            if (not fits or fits.match(text)) and not (hidden and hidden(self.folder / text)):
+            if self._fits(text) and not (hidden and hidden(self.folder / text)):
                 yield name
 
     def show(self, name: bytes) -> str:
         """A path that the other tools accept: relative inside the workspace, else absolute."""
         path = os.path.normpath(os.path.join(self.folder, os.fsdecode(name)))
         return readable(path.removeprefix(f"{self._context.workspace}/"))
+
+
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    from wcmatch import glob
+
+    flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.NEGATE | glob.NEGATEALL
+    # As in .gitignore, a glob without a slash fits a name at any depth.
+    flags |= 0 if "/" in pattern else glob.MATCHBASE
+    try:
+        return glob.compile(pattern.removeprefix("./"), flags=flags).match
+    except Exception as error:  # its class is private
+        raise Refusal(f"The glob has too many alternatives: {error}.") from error
 
 
 async def _take(files: Iterator[bytes], count: int) -> list[bytes]:
