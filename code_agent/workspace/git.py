@@ -18,8 +18,6 @@ protectNTFS = false
 protectHFS = false
 splitIndex = false
 untrackedCache = false
-# Line diffs are not linear in time, so larger files are diffed as binary.
-bigFileThreshold = 8m
 [extensions]
 objectFormat = {algorithm}
 """

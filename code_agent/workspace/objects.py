@@ -31,7 +31,14 @@ class Objects:
         self._folder, self._algorithm = folder, algorithm
 
     def __contains__(self, oid: str) -> bool:
-        return os.path.exists(f"{self._folder}/{oid[:2]}/{oid[2:]}")
+        return os.path.exists(self._path(oid))
+
+    def size(self, entry: Entry | None) -> int:
+        """Roughly, as objects are stored without compression."""
+        return os.path.getsize(self._path(entry.oid)) if entry else 0
+
+    def _path(self, oid: str) -> str:
+        return f"{self._folder}/{oid[:2]}/{oid[2:]}"
 
     def add(self, content: bytes | memoryview, kind: bytes = b"blob") -> str:
         oid = object_id(self._algorithm, content, kind)
@@ -44,7 +51,7 @@ class Objects:
                     file.write(deflate.compress(view[start : start + _CHUNK]))
                 file.write(deflate.flush())
             os.makedirs(f"{self._folder}/{oid[:2]}", exist_ok=True)
-            os.rename(draft, f"{self._folder}/{oid[:2]}/{oid[2:]}")
+            os.rename(draft, self._path(oid))
         return oid
 
     def add_tree(self, files: Mapping[bytes, Entry | None]) -> str:

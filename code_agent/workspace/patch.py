@@ -31,7 +31,9 @@ class Section:
     new_oid: str | None
     """None if the content is the same as before."""
     header: bytes
+    """Without the `index` line, which means nothing to a reader."""
     body: memoryview
+    whole: memoryview
 
 
 def sections(patch: bytes) -> Iterator[Section]:
@@ -48,6 +50,7 @@ def sections(patch: bytes) -> Iterator[Section]:
             new_oid=match["oid"].decode() if match["oid"] else None,
             header=match[0].removesuffix(match["index"] or b""),
             body=memoryview(patch)[match.end() : end],
+            whole=memoryview(patch)[start:end],
         )
 
 

@@ -18,8 +18,10 @@ from code_agent.workspace.survey import survey
 SMALL_FILES, SMALL_BYTES = 300, 8 << 20
 # A file can change without changing its timestamps for as long as the coarsest file system's tick.
 _TICK_NS = 2_000_000_000
+# A line diff is not linear in time, and nobody reads one this long, so larger files count as binary.
+_TEXT_BYTES = 8 << 20
 # Finding inexact renames compares every deleted file with every added one, hence the limit.
-_DIFF = ("diff-tree", "-r", "-p", "-M", "-l200", "--full-index", "--no-ext-diff", "--no-textconv")
+_DIFF = ("diff-tree", "-r", "-p", "-l200", "--full-index", "--no-ext-diff", "--no-textconv")
 
 Versions = dict[bytes, Entry | None]
 
@@ -140,7 +142,7 @@ class Snapshot:
                     versions[path] = seen[1]
                     continue
                 content = disk.read(path, status)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 versions[path] = None
                 continue
             except PermissionError:
@@ -152,12 +154,22 @@ class Snapshot:
 
     def _compare(self, old: Versions, new: Versions, *options: str) -> Changes:
         changed = [path for path, entry in new.items() if entry != old[path]]
-        if not changed:
+        # `git apply` can fail on a rename whose file or symlink trades places with a folder.
+        swaps = not set(changed).isdisjoint(parent for path in changed for parent in parents(path))
+        command = (*_DIFF, *options, "--no-renames" if swaps else "--find-renames")
+        size = self._objects.size
+        large = {path for path in changed if max(size(old[path]), size(new[path])) > _TEXT_BYTES}
+        patches = []
+        for paths, binary in ((set(changed) - large, "auto"), (large, "true")):
+            if paths:
+                trees = [self._objects.add_tree({path: side[path] for path in paths}) for side in (old, new)]
+                # From a subfolder, git would show only the part of the trees that has its name.
+                settings = ("-C", str(self._git.top), "-c", f"diff.default.binary={binary}")
+                patches.append(self._git.run(*settings, *command, *trees, index="none"))
+        if not patches:
             return Changes()
-        trees = [self._objects.add_tree({path: side[path] for path in changed}) for side in (old, new)]
-        # The trees start at the workspace. In a subfolder, git would show only what they have of its name.
-        patch = self._git.run("-C", str(self._git.top), *_DIFF, *options, *trees, index="none")
-        return Changes(quote_names(patch), describe(patch, self._is_secret))
+        patch = quote_names(b"".join(patches))
+        return Changes(patch, sorted(describe(patch, self._is_secret), key=lambda file: file.path))
 
     def _is_secret(self, path: bytes) -> bool:
         return self._unreadable is not None and self._unreadable(self._root / os.fsdecode(path))

@@ -50,6 +50,7 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
     with found.git.spawn(*_STATUS, "--ignore-submodules=dirty", ".", borrow=repository.objects) as process:
         output, warnings = processes.collect(process)
     found.ignored.update(folder[len(prefix) :] for folder in _CLOSED_FOLDER.findall(warnings))
+    submodules = set()
     for record in split(output):
         path = record.split(b" ", _FIELDS_BEFORE_PATH[record[:1]])[-1][len(prefix) :]
         if record.startswith(b"1 A. N"):
@@ -58,6 +59,8 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
             found.ignored.add(path)
         else:
             found.others.append(path.rstrip(b"/"))
+            if record.startswith(b" S", 4) and not record.startswith(b"?"):
+                submodules.add(path)
 
     listed = (path for paths in (found.clean, found.others, found.ignored) for path in paths)
     folders = {b"", *(parent + b"/" for parent in parents(prefix))}
@@ -69,7 +72,7 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
             found.rules += _anchor(read_rules(file), base + folder)
 
     disk = Disk(root)
-    for path in [path for path in found.others if _is_nested(disk, path)]:
+    for path in [path for path in found.others if _is_nested(disk, path, path in submodules)]:
         inner_top, inner_base = root / os.fsdecode(path), base + prefix + path + b"/"
         inner = _survey(processes, inner_top, inner_top, storage, inner_base)
         found.others += (path + b"/" + name for name in (*inner.clean, *inner.others))
@@ -83,9 +86,9 @@ def _is_gitignore(path: bytes) -> bool:
     return path == b".gitignore" or path.endswith(b"/.gitignore")
 
 
-def _is_nested(disk: Disk, path: bytes) -> bool:
+def _is_nested(disk: Disk, path: bytes, submodule: bool) -> bool:
     with suppress(PermissionError):
-        return bool(path) and disk.is_folder(path) and disk.lstat(path + b"/.git") is not None
+        return bool(path) and disk.is_folder(path) and (submodule or bool(disk.lstat(path + b"/.git")))
     return False
 
 

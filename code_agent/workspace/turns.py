@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from pathlib import Path
 
 from code_agent.errors import ConfigError
@@ -23,13 +24,14 @@ class Turn:
         self._folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
         self._granted: Future[None] = Future()
         self._granted.set_running_or_notify_cancel()  # So that a cancelled waiter cannot cancel it.
+        self._blocker: Turn | None = None
         with _lock:
             self._hosts = [turn for turn in _inside.get() if turn in _queue]
-            if host := next((turn for turn in self._hosts if self._overlaps(turn)), None):
+            if self._hosts and self._would_deadlock():
                 raise ConfigError(
-                    f"This task was started from a tool or callback of a task that is working in "
-                    f"{host._folders[0]}, so each would wait for the other. Give it a folder of its own, "
-                    "or start it after that task ends."
+                    f"A task in {', '.join(map(str, folders))} was started from a tool or callback of a task "
+                    "that it would have to wait for, so neither could end. Give it a folder of its own, or "
+                    "start it afterwards."
                 )
             _queue[self] = None
             self._advance()
@@ -54,18 +56,31 @@ class Turn:
     def release(self) -> None:
         with _lock:
             _queue.pop(self, None)
+            self._blocker, self._hosts = None, []
             for turn in _queue:
-                turn._advance()
+                if turn._blocker is self:
+                    turn._advance()
 
     def _advance(self) -> None:
-        if self.ready:
-            return
-        for turn in _queue:
-            if turn is self:
-                break
-            if self._overlaps(turn):
-                return
-        self._granted.set_result(None)
+        self._blocker = next(self._ahead(), None)
+        if self._blocker is None:
+            self._granted.set_result(None)
+
+    def _ahead(self) -> Iterator["Turn"]:
+        """The earlier turns that overlap this one, nearest first."""
+        return filter(self._overlaps, reversed(list(takewhile(lambda turn: turn is not self, _queue))))
+
+    def _would_deadlock(self) -> bool:
+        """A turn waits for those ahead of it, and for those that its tools started."""
+        awaited, pending = {self}, [self]
+        while pending:
+            turn = pending.pop()
+            found = {*turn._ahead(), *(guest for guest in _queue if turn in guest._hosts)} - awaited
+            if not found.isdisjoint(self._hosts):
+                return True
+            awaited |= found
+            pending += found
+        return False
 
     def _overlaps(self, other: "Turn") -> bool:
         return any(a.startswith(b) or b.startswith(a) for a in self._folders for b in other._folders)

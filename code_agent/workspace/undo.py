@@ -46,11 +46,13 @@ def _undo(root: Path, patch: bytes) -> None:
         draft.mkdir()
         backup.mkdir()
         disk, drafts = Disk(root), Disk(draft)
-        for path in current:
+        reversible = [part for part in parts if part.old_path]  # An added file has only to be removed.
+        for path in {part.new_path for part in reversible if part.new_path}:
             os.makedirs(os.path.dirname(drafts.root + path), exist_ok=True)
             shutil.copy(disk.root + path, drafts.root + path, follow_symlinks=False)
-        git = Git(Processes(), scratch / "git", top=draft, cwd=draft, algorithm=algorithm)
-        git.run("apply", "--reverse", "--whitespace=nowarn", stdin=patch)
+        if reversible:
+            git = Git(Processes(), scratch / "git", top=draft, cwd=draft, algorithm=algorithm)
+            git.run("apply", "--reverse", "--whitespace=nowarn", stdin=b"".join(p.whole for p in reversible))
         for part in parts:
             if part.old_path and part.new_path:
                 _keep_permissions(disk.root + part.new_path, drafts.root + part.old_path)

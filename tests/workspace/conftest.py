@@ -29,7 +29,7 @@ class Folder:
         env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
         options = ["user.name=t", "user.email=t@example.com", "protocol.file.allow=always", "gc.auto=0"]
         command = ["git", *(word for option in options for word in ("-c", option)), *args]
-        env["GIT_CONFIG_NOSYSTEM"] = "1"
+        env.update(GIT_CONFIG_NOSYSTEM="1", GIT_CONFIG_GLOBAL=os.devnull)
         done = subprocess.run(command, cwd=self.path, env=env, input=stdin, capture_output=True)
         assert not (check and done.returncode), done.stderr
         return done.stdout
@@ -81,10 +81,10 @@ class Folder:
         finally:
             await tracker.aclose()
 
-    async def check(self, patch, start):
+    async def check(self, patch, start, *init_options):
         """`patch` turns `start` into the present tree, and undoing it gives `start` back."""
         with tempfile.TemporaryDirectory() as scratch:
-            copy = Folder(Path(scratch)).init()
+            copy = Folder(Path(scratch)).init(*init_options)
             copy.write({".git/info/attributes": "* -text -ident !working-tree-encoding\n"})
             for name, (kind, content) in start.items():
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)

@@ -42,18 +42,20 @@ LINES = [
 ]
 LINES += [b"-- a\n", b"\\ No newline at end of file\n", b"$Id$\n", b"a long and steady line\n" * 9]
 contents = st.lists(st.sampled_from(LINES), max_size=6).map(b"".join) | st.binary().map(lambda b: b"\0" + b)
+# No loops: `git apply` cannot put a folder in the place of a symlink that leads to itself.
+targets = st.sampled_from([".", "..", "nowhere", os.fsdecode(b"no\nwhere/\xff")])
 existing = st.integers(0, 20)
 creations = st.one_of(
     st.tuples(st.just("write"), paths, contents),
     st.tuples(st.just("write"), paths, contents),
-    st.tuples(st.just("link"), paths, paths),
+    st.tuples(st.just("link"), paths, targets),
     st.tuples(st.just("chmod"), existing),
 )
 edits = st.one_of(
     creations,
     st.tuples(st.just("append"), existing, contents),
     st.tuples(st.just("write"), existing, contents),
-    st.tuples(st.just("link"), existing, paths),
+    st.tuples(st.just("link"), existing, targets),
     st.tuples(st.just("bury"), existing, names),
     st.tuples(st.just("rename"), existing, paths),
     st.tuples(st.just("delete"), existing),
