@@ -80,7 +80,8 @@ def _for_codex(step: Action, request: Request) -> tuple[str, Mapping[str, Any]] 
             if step.escalate:
                 arguments["sandbox_permissions"] = "require_escalated"
                 arguments["justification"] = "This command needs to run outside the sandbox."
-            return "exec_command", arguments
+            # A lent tool cannot be called `exec_command`.
+            return "shell" if _find("shell", request) else "exec_command", arguments
     return None
 
 
