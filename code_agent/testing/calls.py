@@ -36,7 +36,7 @@ class ToolCall:
 
 def render(step: Action, request: Request) -> ToolCall:
     name, arguments = _canonical(step)
-    if _from_codex(request) and not _find(name, request):
+    if from_codex(request) and not _find(name, request):
         name, arguments = _for_codex(step, request) or (name, arguments)
     tool = _find(name, request) or _unoffered(name, request)
     sent = next(iter(arguments.values()), "") if tool.freeform else arguments
@@ -113,7 +113,7 @@ def _find(name: str, request: Request) -> Tool | None:
 def _unoffered(name: str, request: Request) -> Tool:
     """The tool as this client would have named it."""
     server, _, bare = name.rpartition(".")
-    if _from_codex(request):
+    if from_codex(request):
         nested = _code_runner(request) is not None
         if server and not nested:
             return Tool(bare, f"mcp__{server}")
@@ -127,6 +127,6 @@ def _code_runner(request: Request) -> Tool | None:
     return next((tool for tool in request.offered if tool.name == "exec" and tool.freeform), None)
 
 
-def _from_codex(request: Request) -> bool:
+def from_codex(request: Request) -> bool:
     own_tool = any(tool.name in ("exec_command", "apply_patch") for tool in request.offered)
     return own_tool or any(header.startswith("x-codex-") for header in request.headers)
