@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from code_agent_codex.settings import Json
 
@@ -17,6 +18,7 @@ class Endpoint:
 
     def __init__(self) -> None:
         self._handlers: dict[str, Handler] = {}
+        self._answering: dict[str, set[asyncio.Task[Any]]] = {}
         self._clients: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._listener: asyncio.Server | None = None
         self._origin = ""
@@ -28,10 +30,13 @@ class Endpoint:
     def add(self, handler: Handler) -> str:
         url = f"{self._origin}/{secrets.token_urlsafe(24)}"
         self._handlers[url] = handler
+        self._answering[url] = set()
         return url
 
     def remove(self, url: str) -> None:
         self._handlers.pop(url, None)
+        for task in self._answering.pop(url, ()):
+            task.cancel()
 
     async def close(self) -> None:
         if self._listener:
@@ -47,14 +52,17 @@ class Endpoint:
         task.add_done_callback(lambda done: self._clients.pop(done).close())
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.current_task()
+        assert task
         with suppress(OSError, EOFError, ValueError, LookupError, asyncio.LimitOverrunError):
             while True:
                 start, *fields = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")
                 method, path, _ = start.split(" ")
-                handler = self._handlers.get(self._origin + path)
+                handler = self._handlers.get(url := self._origin + path)
                 if handler is None or method != "POST":
                     writer.write(_http("405 Method Not Allowed" if handler else "404 Not Found", close=True))
                     return
+                self._answering[url].add(task)
                 headers = dict(field.lower().split(":", 1) for field in fields if field)
                 message = json.loads(await reader.readexactly(int(headers["content-length"])))
                 if "id" in message:

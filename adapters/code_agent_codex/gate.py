@@ -139,11 +139,12 @@ class Gate:
         if passed := self._passed.pop(call_id, None):
             await self._finish(passed, output, is_error=passed.item.get("status") != "completed")
 
-    async def settle(self, output: str = _NOT_APPLIED) -> None:
+    async def settle(self, output: str = _NOT_APPLIED) -> bool:
         """End the patches that never started. Codex runs one at a time, and drops a misfit in silence."""
-        for call_id, passed in list(self._passed.items()):
-            if passed.paths and not passed.item:
-                await self.fail(call_id, output)
+        dropped = [call_id for call_id, passed in self._passed.items() if passed.paths and not passed.item]
+        for call_id in dropped:
+            await self.fail(call_id, output)
+        return bool(dropped)
 
     def rejected(self, call_id: str, name: str, arguments: Any, message: str) -> None:
         for call in self._calls(call_id, name, arguments):

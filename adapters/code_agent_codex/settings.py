@@ -31,6 +31,7 @@ FIXED: Json = {
     **{f"features.{name}": False for name in _FEATURES_OFF},
     "features.hooks": True,
     "features.skip_host_skill_discovery": True,
+    "features.code_mode.excluded_tool_namespaces": ["clock"],
     "agents.enabled": False,
     "web_search": "disabled",
     "tools.update_plan.enabled": False,

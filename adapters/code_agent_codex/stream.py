@@ -23,7 +23,9 @@ _STATUSES = {
     "policyCapacityUnavailable": 503,
 }
 _BROKEN = re.compile(r"stream disconnected|connection failed|error sending request|timed out|timeout", re.I)
-_NO_SUCH_TOOL = re.compile(r"TypeError: tools\.([\w$]+) is not a function")
+_REFUSED = re.compile(
+    r"TypeError: tools\.([\w$]+) is not a function|apply_patch verification failed: invalid"
+)
 
 
 def fault(error: Json) -> TaskError:
@@ -121,14 +123,15 @@ class Stream:
         if not (call := self._calls.pop(call_id, None)):
             return
         text = output if isinstance(output, str) else "\n".join(part.get("text", "") for part in output)
-        name, source = call["name"], call.get("input", call.get("arguments", ""))
+        name, source = call["name"], str(call.get("input", call.get("arguments")))
         if name in ("exec", "wait"):
             _, _, error = text.partition("Script error:\n")
-            if error.startswith("apply_patch"):
-                await self._gate.settle(error)
-            elif missing := _NO_SUCH_TOOL.match(error):
-                argument = re.split(rf"tools\W+{re.escape(missing[1])}\W*?\(\s*", source, maxsplit=1)[-1]
-                self._gate.rejected(call_id, missing[1], _literal(argument), f"No such tool: {missing[1]}")
+            # A script's error is all that Codex says of a nested call that it has refused.
+            settled = error.startswith("apply_patch") and await self._gate.settle(error)
+            if not settled and (refused := _REFUSED.match(error)):
+                name = refused[1] or "apply_patch"
+                argument = re.split(rf"tools\W+{re.escape(name)}\W*?\(\s*", source, maxsplit=1)[-1]
+                self._gate.rejected(call_id, name, _literal(argument), error)
         elif call_id in self._gate.seen:
             await self._gate.fail(call_id, text)
         else:

@@ -6,7 +6,7 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from code_agent.adapter import Host, Setup
 from code_agent.errors import TaskError
@@ -22,6 +22,14 @@ _PATIENCE = 0.2
 """How many seconds a cancelled task waits for Codex to confirm that the turn has stopped."""
 
 
+class _Hook(NamedTuple):
+    tool: str
+    call_id: str
+    name: str
+    subject: Any
+    answer: asyncio.Future[Json]
+
+
 class Thread:
     """Everything from Codex goes through one queue, which `turn` reads, so events keep their order."""
 
@@ -34,12 +42,12 @@ class Thread:
         self._host = host
         self._id = ""
         self._url = ""
-        self._queue: deque[Json | BaseException] = deque()
+        self._queue: deque[Json | _Hook | BaseException] = deque()
         self._arrived = asyncio.Event()
         self._starting: asyncio.Task[Json] | None = None
         self._turn: asyncio.Task[Json] | None = None
         self._calls: set[asyncio.Task[None]] = set()
-        self._hooks: defaultdict[tuple[str, str], _Hook] = defaultdict(_Hook)
+        self._announced: defaultdict[tuple[str, str], asyncio.Event] = defaultdict(asyncio.Event)
         self._verbose = bool(setup.own.get("verbose"))
         if self._verbose:
             _log.setLevel(logging.INFO)
@@ -83,6 +91,9 @@ class Thread:
             message = queue.popleft()
             if isinstance(message, BaseException):
                 raise message
+            if isinstance(message, _Hook):
+                await self._answer(message)
+                continue
             method, params = message["method"], message["params"]
             if stream.delta(method, params):
                 continue
@@ -90,8 +101,9 @@ class Thread:
                 break
             if "id" in message:
                 await self._asked(message)
-            elif method == "hook/started":
-                await self._hook_started(params["run"])
+            elif method in ("hook/started", "hook/completed"):
+                if params["run"].get("source") == "sessionFlags":
+                    self._note_hook(params["run"])
             else:
                 await stream.notified(method, params)
         self._turn = None
@@ -131,10 +143,8 @@ class Thread:
         finally:
             self._server.inboxes.pop(self._id, None)
             self._server.endpoint.remove(self._url)
-            for hook in self._hooks.values():
-                hook.answer.cancel()
 
-    def _put(self, message: Json | BaseException) -> None:
+    def _put(self, message: Json | _Hook | BaseException) -> None:
         if self._verbose and isinstance(message, dict):
             self._trace("<-", message)
         self._queue.append(message)
@@ -193,42 +203,28 @@ class Thread:
         await asyncio.sleep(0)
 
     async def _hooked(self, tool: str, arguments: Json) -> Json:
-        """Answer a hook's call, which comes by HTTP and so can overtake the stream."""
-        if tool == "before" and self._gate.waves_through(arguments["name"]):
-            self._hooks.pop((tool, arguments["id"]), None)
+        """Answer a hook's call. It comes by HTTP, so it first waits for its place in the stream."""
+        call_id, name, subject = arguments["id"], arguments["name"], arguments["subject"]
+        if tool == "before" and self._gate.waves_through(name):
             return {}
-        hook = self._hooks[tool, arguments["id"]]
-        self._put({"method": "hook/started", "params": {"run": {"called": tool, **arguments}}})
+        await self._announced[tool, call_id].wait()
+        self._put(hook := _Hook(tool, call_id, name, subject, asyncio.get_running_loop().create_future()))
         return await hook.answer
 
-    async def _hook_started(self, run: Json) -> None:
-        """Act on a hook once both its call and its place in the stream have arrived."""
-        if "called" in run:
-            hook = self._hooks[key := (run["called"], run["id"])]
-            hook.arguments = run
-        elif run.get("source") == "sessionFlags":
-            tool = "before" if run["eventName"] == "preToolUse" else "after"
-            hook = self._hooks[key := (tool, run["id"].partition(f"{run['sourcePath']}:")[2])]
-            hook.announced = True
+    def _note_hook(self, run: Json) -> None:
+        tool = "before" if run["eventName"] == "preToolUse" else "after"
+        key = (tool, run["id"].partition(f"{run['sourcePath']}:")[2])
+        if run["status"] == "running":
+            self._announced[key].set()
         else:
-            return
-        if hook.announced and hook.arguments:
-            if key[0] == "before":
-                await self._gate.settle()
-                await self._aside(self._judge(key, hook))
-            else:
-                hook.answer.set_result(await self._gate.after(key[1], hook.arguments["subject"]))
-                del self._hooks[key]
+            self._announced.pop(key, None)
 
-    async def _judge(self, key: tuple[str, str], hook: "_Hook") -> None:
-        hook.answer.set_result(
-            await self._gate.before(key[1], hook.arguments["name"], hook.arguments["subject"])
-        )
-        del self._hooks[key]
+    async def _answer(self, hook: _Hook) -> None:
+        async def judge() -> None:
+            hook.answer.set_result(await self._gate.before(hook.call_id, hook.name, hook.subject))
 
-
-class _Hook:
-    def __init__(self) -> None:
-        self.announced = False
-        self.arguments: Json = {}
-        self.answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        if hook.tool == "before":
+            await self._gate.settle()
+            await self._aside(judge())
+        else:
+            hook.answer.set_result(await self._gate.after(hook.call_id, hook.subject))
