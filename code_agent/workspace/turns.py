@@ -40,6 +40,11 @@ class Turn:
     def ready(self) -> bool:
         return self._granted.done()
 
+    @property
+    def nested(self) -> bool:
+        """Whether it was started from a tool or callback of a task that still runs."""
+        return bool(self._hosts)
+
     async def wait(self) -> None:
         if not self.ready:
             await asyncio.wrap_future(self._granted)

@@ -1,0 +1,89 @@
+"""Turns what `create_agent` is given into an agent."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from code_agent.adapter import Adapter
+from code_agent.agent import Agent
+from code_agent.config_file import FORMATS, read_config
+from code_agent.errors import ConfigError
+from code_agent.levels import merge
+from code_agent.options import parse_options
+from code_agent.registry import adapter_class, adapter_names
+
+log = logging.getLogger("code_agent")
+
+Choice = Adapter | str | os.PathLike[str] | Mapping[str, Any]
+
+_AGENT_KEYS = {"max_concurrency": "max_concurrency", "maxConcurrency": "max_concurrency"}
+
+
+def create_agent(choice: Choice | None = None, /, **defaults: Any) -> Agent:
+    """Make an agent from an adapter, its name, a mapping such as `{"adapter": "codex"}`, or a config file.
+
+    With nothing, it takes the file in `CODE_AGENT_CONFIG`, else the one in the user's config folder, else
+    the first adapter that has credentials. `defaults` are run options, and `max_concurrency`.
+    """
+    if choice is None:
+        choice = defaults.pop("adapter", None) or user_config() or {}
+    if isinstance(choice, str) and Path(choice).suffix.lower() not in FORMATS:
+        choice = {"adapter": choice}
+    if isinstance(choice, str | os.PathLike):
+        content = read_config(Path(choice))
+        try:
+            if not isinstance(content, Mapping):
+                raise ConfigError('It must hold a mapping, such as {"adapter": "codex"}.')
+            return _from_mapping(content, defaults)
+        except ConfigError as error:
+            raise ConfigError(f"{error} (Using the config file {os.fspath(choice)}.)") from None
+    if isinstance(choice, Mapping):
+        return _from_mapping(choice, defaults)
+    if not isinstance(choice, Adapter):
+        call = f"; did you mean {choice.__name__}()?" if isinstance(choice, type) else "."
+        raise ConfigError(f"create_agent takes an adapter, its name, a mapping or a config file's path{call}")
+    return Agent(choice, **_agent_spelling(defaults))
+
+
+def user_config() -> Path | None:
+    """The config file that applies when none is named. One in the repo never does."""
+    if named := os.environ.get("CODE_AGENT_CONFIG"):
+        return Path(named)
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "code-agent")
+    found = [path for suffix in FORMATS if os.path.exists(path := folder / f"config{suffix}")]
+    if len(found) > 1:
+        raise ConfigError(f"There are two config files, {found[0]} and {found[1]}; keep one.")
+    return found[0] if found else None
+
+
+def _agent_spelling(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {_AGENT_KEYS.get(key, str(key)): value for key, value in options.items()}
+
+
+def _from_mapping(mapping: Mapping[str, Any], defaults: Mapping[str, Any]) -> Agent:
+    options, defaults = _agent_spelling(mapping), _agent_spelling(defaults)
+    defaults = {key: options.pop(key) for key in {*_AGENT_KEYS.values()} & options.keys()} | defaults
+    if name := defaults.pop("adapter", None) or options.get("adapter"):
+        options.pop("adapter", None)
+        return Agent(adapter_class(str(name).strip())(**options), **defaults)
+    level = parse_options({key: value for key, value in defaults.items() if key not in _AGENT_KEYS})
+    adapters = sorted(
+        (adapter_class(name)(**options) for name in adapter_names()), key=lambda it: it.capabilities.fallback
+    )
+    problems: list[str] = []
+    for adapter in adapters:
+        merged = merge(adapter, [adapter.defaults, level])
+        try:
+            adapter.installed()
+            source = adapter.credentials(merged.options).source
+        except ConfigError as error:
+            problems.append(f"  {adapter.name}: {error}")
+        else:
+            log.info("Using the %s adapter, with credentials from %s.", adapter.name, source)
+            return Agent(adapter, **defaults)
+    log.info("No adapter has credentials; using the %s adapter.", adapters[-1].name)
+    agent = Agent(adapters[-1], **defaults)
+    agent.alternatives = "\n".join(["Or set up another adapter:", *problems[:-1]])
+    return agent

@@ -1,0 +1,271 @@
+"""The core's side of a connection: every tool call passes through here, from the gate to its diff."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from code_agent.adapter import Step
+from code_agent.errors import TaskError
+from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, ToolCallEvent, ToolResultEvent
+from code_agent.meter import metrics
+from code_agent.permissions.calls import BUILT_IN, WRITERS, Call, Decision, path_argument
+from code_agent.permissions.gate import BadInput, Refusal
+from code_agent.permissions.policy import Reach
+from code_agent.result import Denial, ToolCall
+from code_agent.tools.tool import Tool, ToolContext, ToolOutput
+
+if TYPE_CHECKING:
+    from code_agent.run import Run
+
+log = logging.getLogger("code_agent")
+
+
+@dataclass(slots=True)
+class _Open:
+    """A call that has no result yet."""
+
+    call: Call
+    reach: Reach | None = None
+    """Set once the gate has let it through."""
+    writes: bool = False
+    target: Path | None = None
+
+
+class TaskHost:
+    """Implements `adapter.Host`, which documents its methods."""
+
+    def __init__(self, run: "Run", tools: Mapping[str, Tool], parent_call_id: str | None = None) -> None:
+        self._run, self._tools, self._parent = run, tools, parent_call_id
+        self._read_only = {tool.name for tool in tools.values() if tool.read_only}
+        self._open: dict[str, _Open] = {}
+        self._ended: set[str] = set()
+        self._unreported: Step | None = None
+        self._message_id: str | None = None
+        self._message: list[str] = []
+        self._before = ""
+        self._closed = False
+
+    @property
+    def text(self) -> str:
+        """The model's last message."""
+        return "".join(self._message) or self._before
+
+    def emit(self, event: Event) -> None:
+        if self._closed:
+            return
+        event.parent_call_id = self._parent
+        if event.type == "token":
+            if event.message_id != self._message_id:
+                self._before, self._message_id, self._message = self.text, event.message_id, []
+                self._run.note_token()
+            self._message.append(event.content)
+        self._run.stream.push(event)
+
+    def retrying(self, error: TaskError, message_id: str | None = None) -> None:
+        if message_id is not None and message_id == self._message_id:
+            self._message = []
+        self.emit(ErrorEvent(code=error.code, message=self._run.conceal(error.message), retryable=True))
+        self.emit(StatusEvent(phase="retrying", detail=error.code, message_id=message_id))
+
+    def spent(self, step: Step) -> None:
+        self._report_step(now=True)
+        self._run.meter.steps.append(step)
+        self._unreported = step
+        self._report_step()
+
+    async def decide(self, call: Call) -> Decision:
+        run = self._run
+        if self._closed:
+            return Decision(False, "The task has ended.")
+        try:
+            call = run.gate.canonical(call)
+        except BadInput as error:
+            self.rejected(call, str(error))
+            return Decision(False, str(error))
+        entry = self._begin(call)
+        try:
+            with run.inside():
+                permit = await run.gate.admit(call, read_only=call.name in self._read_only)
+            entry.call = permit.call
+            wrapper = await self._clear_the_way(entry, permit.reach)
+        except Refusal as refusal:
+            reason = f"Permission denied for {call.name}. {refusal.reason}"
+            run.denials.append(
+                Denial(
+                    call_id=call.id,
+                    name=call.name,
+                    input=call.input,
+                    reason=refusal.reason,
+                    rule=refusal.rule,
+                )
+            )
+            self._end(entry, ToolOutput(reason, is_error=True), denied=True)
+            self._report_step()
+            return Decision(False, reason)
+        if self._closed:
+            return Decision(False, "The task has ended.")
+        entry.reach = permit.reach
+        return Decision(
+            True, input=permit.call.input, changed=permit.call.input != call.input, wrapper=wrapper
+        )
+
+    async def finish(self, call_id: str, output: str, *, is_error: bool = False) -> str:
+        return await self._finish(call_id, ToolOutput(output, is_error))
+
+    def rejected(self, call: Call, message: str) -> None:
+        if call.id in self._ended or self._closed:
+            return
+        entry = self._open.get(call.id) or self._begin(call)
+        # A tool that the policy switches off is not offered, so the vendor refuses it before the gate can.
+        denial = self._run.plan.policy.switched_off(call.name)
+        if denial:
+            self._run.denials.append(Denial(call_id=call.id, name=call.name, input=call.input, reason=denial))
+            message = f"Permission denied for {call.name}. {denial}"
+        self._end(entry, ToolOutput(message, is_error=True), denied=bool(denial))
+        self._report_step()
+
+    async def call_tool(
+        self, name: str, arguments: Mapping[str, Any], *, call_id: str, vendor_name: str | None = None
+    ) -> ToolOutput:
+        run, tool = self._run, self._tools.get(name)
+        call = Call(call_id, tool.name if tool else name, dict(arguments), vendor_name or name)
+        if tool is None:
+            self.rejected(call, message := f"There is no tool {name}. Use one of {', '.join(self._tools)}.")
+            return ToolOutput(message, is_error=True)
+        decision = await self.decide(call)
+        if not decision.allowed:
+            return ToolOutput(decision.reason, is_error=True)
+        context = ToolContext(
+            task_id=run.task_id,
+            call_id=call_id,
+            workspace=run.plan.policy.folders[0],
+            cancelled=run.ended,
+            env=run.sandbox.env,
+            wrapper=decision.wrapper,
+            unreadable=run.plan.policy.unreadable,
+            private_addresses=run.plan.options.private_addresses,
+            emit=self.emit,
+            state=run.tool_state,
+            exits=run.tool_exits,
+        )
+        try:
+            with run.inside():
+                output = await tool.run(decision.input, context)
+        except Exception as error:
+            log.debug("The tool %s raised.", tool.name, exc_info=True)
+            output = ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
+        note = await self._finish(call_id, output)
+        return replace(output, text="\n\n".join(filter(None, [run.conceal(output.text), note])))
+
+    def close(self) -> None:
+        """Give every call that is still open its result. Nothing more is reported afterwards."""
+        for entry in list(self._open.values()):
+            if entry.writes and self._run.reporter:
+                self._run.reporter.behind = True
+            self._end(entry, ToolOutput("Interrupted before it ended.", is_error=True))
+        self._report_step(now=True)
+        self._closed = True
+
+    async def _clear_the_way(self, entry: _Open, reach: Reach) -> tuple[str, ...]:
+        """Have the baseline and the sandbox ready for a call that the gate lets through."""
+        run, call = self._run, entry.call
+        own = call.name not in BUILT_IN and call.name not in self._read_only
+        try:
+            if run.reporter and (own or call.name in WRITERS or call.name == "Bash"):
+                key = path_argument(call.name)
+                entry.target = Path(os.path.realpath(call.input[key])) if key else None
+                await run.reporter.before_write(entry.target)
+                entry.writes = True
+                run.reporter.behind |= bool(call.input.get("run_in_background"))
+            if call.name == "Bash":
+                return await asyncio.to_thread(run.sandbox.enter, self._key(call), reach)
+        except TaskError as error:
+            run.stop(error)
+            raise Refusal(error.message) from error
+        except Exception as error:
+            raise Refusal(f"The sandbox cannot be set up: {error}.") from error
+        return ()
+
+    async def _finish(self, call_id: str, output: ToolOutput) -> str:
+        run, entry = self._run, self._open.get(call_id)
+        if self._closed or (entry is None and (call_id in self._ended or output.is_error)):
+            return ""
+        if entry is None or (entry.reach is None and not output.is_error):
+            error = TaskError("internal", "A tool ran without passing the gate, so the task was stopped.")
+            run.stop(error)
+            raise error
+        self._end(entry, output)
+        call, notes = entry.call, []
+        if call.name == "Bash" and entry.reach:
+            if not call.input.get("run_in_background"):
+                run.sandbox.leave(self._key(call))
+            notes.append(run.sandbox.explain(entry.reach, output.text))
+        if entry.reach:
+            with run.inside():
+                notes.append(await run.gate.after(call, run.conceal(output.text)))
+        if entry.writes and run.reporter:
+            try:
+                # A hook, such as a formatter, may have changed other files too.
+                hooked = "PostToolUse" in run.plan.overrides.hooks
+                await run.reporter.after_write(None if hooked else entry.target, self._emit_late)
+            except TaskError as error:
+                run.stop(error)
+        self._report_step()
+        return "\n".join(filter(None, notes))
+
+    def _emit_late(self, event: Event) -> None:
+        event.parent_call_id = self._parent
+        self._run.stream.push(event)
+
+    def _key(self, call: Call) -> str:
+        return f"{self._parent}/{call.id}"
+
+    def _begin(self, call: Call) -> _Open:
+        self._ended.discard(call.id)
+        self._open[call.id] = entry = _Open(call)
+        self.emit(
+            ToolCallEvent(
+                call_id=call.id, name=call.name, input=dict(call.input), vendor_name=call.vendor_name
+            )
+        )
+        return entry
+
+    def _end(self, entry: _Open, output: ToolOutput, *, denied: bool = False) -> None:
+        call = entry.call
+        if self._open.pop(call.id, None) is None:
+            return
+        self._ended.add(call.id)
+        text = self._run.conceal(output.text)
+        event = ToolResultEvent(
+            call_id=call.id,
+            name=call.name,
+            output=text[:MAX_EVENT_TEXT],
+            is_error=output.is_error,
+            denied=denied,
+            truncated=len(text) > MAX_EVENT_TEXT,
+            title=output.title,
+            metadata=output.metadata,
+        )
+        self.emit(event)
+        self._run.tool_calls.append(
+            ToolCall(
+                call_id=call.id,
+                name=call.name,
+                input=call.input,
+                output=event.output,
+                is_error=output.is_error,
+                denied=denied,
+                parent_call_id=self._parent,
+            )
+        )
+
+    def _report_step(self, *, now: bool = False) -> None:
+        """Vendors give a reply's usage before, among or after its calls; its metrics always come after."""
+        step = self._unreported
+        if step and (now or self._ended.issuperset(step.call_ids)):
+            self._unreported = None
+            self._run.stream.push_when(self._run.meter.ready(), lambda: metrics(step, self._parent))

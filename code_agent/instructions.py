@@ -1,0 +1,37 @@
+"""The repo's own instructions, read the same way for every adapter."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+NAMES = ("AGENTS.md", "CLAUDE.md")
+MAX_BYTES = 200_000
+"""Of each file. The model is told where to read the rest."""
+
+
+def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> str:
+    """AGENTS.md and CLAUDE.md of each folder from the repository's root down to the workspace."""
+    upward = [workspace, *workspace.parents]
+    top = next((at for at, folder in enumerate(upward) if os.path.lexists(folder / ".git")), 0)
+    texts: dict[str, Path] = {}
+    for path in (folder / name for folder in upward[top::-1] for name in NAMES):
+        real = Path(os.path.realpath(path))
+        # A link could otherwise send any file of this machine to the model.
+        if (
+            not real.is_relative_to(upward[top])
+            or ".git" in real.parts
+            or unreadable(real)
+            or unreadable(path)
+        ):
+            continue
+        if os.path.isfile(real) and os.access(real, os.R_OK):
+            with real.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+            text = data[:MAX_BYTES].decode("utf-8-sig", errors="replace").replace("\0", "").strip()
+            rest = f"\n[Cut here. Read {path} for the rest.]" if len(data) > MAX_BYTES else ""
+            if text and not re.fullmatch(r"@AGENTS\.md", text):
+                texts.setdefault(text + rest, path)
+    return "\n\n".join(
+        f"The repository's instructions, from {path}:\n\n{text}" for text, path in texts.items()
+    )

@@ -1,0 +1,104 @@
+"""The sandbox on Linux."""
+
+import errno
+import os
+import platform
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from code_agent.permissions.confinement import Confinement
+
+_TMP = Path("/tmp").resolve()
+# The audit number of the architecture, and its numbers for socket and socketpair.
+_SYSCALLS = {"x86_64": (0xC000003E, 41, 53), "aarch64": (0xC00000B7, 198, 199)}
+
+
+def wrapper(bwrap: str, confinement: Confinement, *, user_namespace: bool) -> list[str]:
+    words = [bwrap, "--die-with-parent", "--unshare-pid", "--cap-drop", "ALL"]
+    if user_namespace:
+        words.append("--unshare-user")
+    else:  # root keeps its reach into a workspace of another owner; read-only mounts bind it all the same
+        words += [
+            word for name in ("DAC_OVERRIDE", "FOWNER", "CHOWN") for word in ("--cap-add", f"CAP_{name}")
+        ]
+    words += [str(word) for mount in _mounts(confinement) for word in mount]
+    words += [word for name, value in confinement.env.items() for word in ("--setenv", name, value)]
+    if confinement.writable is None:
+        return [*words, "--"]
+    words += ["--unshare-ipc", *([] if confinement.network else ["--unshare-net"]), "--seccomp", "9", "--"]
+    return ["/bin/sh", "-c", 'exec "$@" 9<"$0"', str(_filter_file(confinement.hidden)), *words]
+
+
+def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
+    writable, scratch = confinement.writable, confinement.scratch
+    tops: set[Path] = set()
+    if writable is None:
+        yield "--dev-bind", "/", "/"
+    else:
+        yield "--ro-bind", "/", "/", "--dev", "/dev", "--bind", scratch, _TMP
+        below = (path for path in (*confinement.needed, *writable) if _TMP in path.parents)
+        tops = {_TMP / path.relative_to(_TMP).parts[0] for path in below}
+        yield from (("--ro-bind", top, top) for top in sorted(tops))
+        yield from (("--bind", path, path) for path in writable)
+    yield "--proc", "/proc"
+
+    def is_open(path: Path) -> bool:
+        return writable is None or any(folder in path.parents for folder in writable)
+
+    def is_seen(path: Path) -> bool:
+        return is_open(path) or _TMP not in path.parents or not tops.isdisjoint((path, *path.parents))
+
+    readonly = [path for path in confinement.readonly if is_open(path) or path in (writable or ())]
+    unreadable = list(filter(is_seen, confinement.unreadable))
+    # A mount point cannot be renamed. Without these, `mv` takes a parent away, and its masks with it.
+    parents = {parent for path in (*readonly, *unreadable) for parent in path.parents[:-1] if is_open(parent)}
+    yield from (("--dev-bind" if writable is None else "--bind", path, path) for path in sorted(parents))
+    yield from (("--ro-bind", path, path) for path in readonly)
+    for path in unreadable:
+        if path.is_dir():
+            yield "--perms", "0000", "--tmpfs", path, "--remount-ro", path
+        else:
+            yield "--ro-bind", "/dev/null", path  # a device on such a mount cannot be opened, even by root
+    yield "--tmpfs", confinement.hidden, "--bind", scratch, scratch
+
+
+def _filter_file(folder: Path) -> Path:
+    path = folder / "seccomp"
+    if not path.exists():
+        draft = folder / f"seccomp-{os.urandom(8).hex()}"
+        draft.write_bytes(_filter())
+        draft.replace(path)
+    return path
+
+
+def _filter() -> bytes:
+    """Refuse the sockets that a network namespace does not contain, such as Docker's and ssh-agent's."""
+    architecture, socket, socketpair = _SYSCALLS[platform.machine()]
+    load, equal, at_least, mask, finish = 0x20, 0x15, 0x35, 0x54, 0x06
+    program: list[tuple[int, int | str, int | str, int]] = [
+        (load, 0, 0, 4),
+        (equal, 0, "deny", architecture),
+        (load, 0, 0, 0),
+        (at_least, "deny", 0, 0x40000000),  # the x32 numbers of the same calls
+        (equal, "deny", 0, 425),  # io_uring_setup, which can open sockets too
+        (equal, 0, 4, socketpair),
+        (load, 0, 0, 24),
+        (mask, 0, 0, 0xF),
+        (equal, "allow", 0, 1),  # SOCK_STREAM and SOCK_SEQPACKET; a datagram pair can send to any address
+        (equal, "allow", "deny", 5),
+        (equal, 0, "allow", socket),
+        (load, 0, 0, 16),
+        (equal, "allow", 0, 2),  # AF_INET
+        (equal, "allow", 0, 10),  # AF_INET6
+        (equal, "allow", "deny", 16),  # AF_NETLINK
+        (finish, 0, 0, 0x7FFF0000),
+        (finish, 0, 0, 0x00050000 | errno.EPERM),
+    ]
+    labels = {"allow": len(program) - 2, "deny": len(program) - 1}
+    return b"".join(
+        struct.pack(
+            "HBBI", code, *(labels[to] - at - 1 if isinstance(to, str) else to for to in jumps), value
+        )
+        for at, (code, *jumps, value) in enumerate(program)
+    )

@@ -1,0 +1,238 @@
+"""Judges a call by the rules and the mode. It runs nothing and asks nobody."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from code_agent.options import Mode, ToolRules
+from code_agent.permissions import shell
+from code_agent.permissions.calls import BUILT_IN, ESCALATE, HARMLESS, WEB, WRITERS, path_argument
+from code_agent.permissions.protected import RUNS_LATER, credential_stores
+from code_agent.permissions.rules import CommandPattern, Rule, parse_rule
+
+Reach = Literal["sandbox", "git", "anywhere"]
+"""What a command may touch: what the mode says; that and the repository; or all but the path denials."""
+
+_CLEANS_IGNORED = (CommandPattern("git clean -x:*"), CommandPattern("git clean -X:*"))
+_OTHER_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)/(task/\d+/)?(environ|mem|cwd|root|fd)\b|/dev/fd/")
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """One reason to ask. `Allow(always=True)` answers every later one with the same reason and subject."""
+
+    reason: str
+    subject: str = ""
+    rule: str | None = None
+    """The `auto_approve` rule that would settle it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Deny if there is a denial, else ask if there are questions, else run."""
+
+    denial: str | None = None
+    questions: tuple[Question, ...] = ()
+    reach: Reach = "sandbox"
+
+
+class Policy:
+    """One task's permissions."""
+
+    def __init__(
+        self,
+        mode: Mode,
+        levels: Sequence[ToolRules],
+        folders: Sequence[Path],
+        *,
+        network: bool = False,
+        sandboxed: bool | Literal["external"] = True,
+        custom: Collection[str] = (),
+    ) -> None:
+        def rules(kind: str, level: ToolRules) -> list[Rule]:
+            return [parse_rule(text, kind, folders, custom) for text in getattr(level, kind)]
+
+        self.mode, self.folders, self.network, self.sandboxed = mode, folders, network, sandboxed
+        self.allow = [rules("allow", level) for level in levels if level.allow is not None]
+        self.deny = [rule for level in levels for rule in rules("deny", level)]
+        self.ask = [rule for level in levels for rule in rules("ask", level)]
+        approving = [level for level in levels if "auto_approve" in level.model_fields_set]
+        self.auto_approve = ([[]] + [rules("auto_approve", level) for level in approving])[-1]
+        self.path_denials = [rule for rule in self.deny if rule.anchors]
+        self.stores = [] if mode == "permissive" else credential_stores(folders)
+        self.scratch: Path | None = None
+        """The task's temporary folder, which counts as inside."""
+        self._stores = tuple(f"{store}/" for store in self.stores)
+        self._hiding = [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
+
+    def offers(self, tool: str) -> bool:
+        """Whether any call of this tool could run."""
+        return self.switched_off(tool) is None
+
+    def unreadable(self, path: Path) -> bool:
+        """Whether a tool that walks folders must leave this path out."""
+        text = str(path)
+        return f"{text}/".startswith(self._stores) or any(
+            rule.matches_path(text, anywhere=True) for rule in self._hiding
+        )
+
+    def judge(self, tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Verdict:
+        """A file tool's path must be absolute. `read_only` is the mark of one of the caller's tools."""
+        if denial := self.switched_off(tool):
+            return Verdict(denial)
+        if tool == "Bash":
+            verdict = self._command(arguments["command"], leaves=bool(arguments.get(ESCALATE)))
+        elif key := path_argument(tool):
+            verdict = self._file(tool, arguments[key])
+        else:
+            verdict = self._other(tool, read_only)
+        asked = tuple(_asked(rule) for rule in self.ask if rule.bare and rule.covers(tool))
+        return replace(verdict, questions=asked + verdict.questions)
+
+    def switched_off(self, tool: str) -> str | None:
+        """Why no call of this tool can run, if none can."""
+        if tool in ("BashOutput", "KillShell") and (denial := self.switched_off("Bash")):
+            return denial
+        if tool in BUILT_IN and not all(any(rule.covers(tool) for rule in each) for each in self.allow):
+            return f"{tool} is not in tools.allow."
+        return next((_denied(rule) for rule in self.deny if rule.bare and rule.covers(tool)), None)
+
+    def _other(self, tool: str, read_only: bool) -> Verdict:
+        if self.mode == "permissive" or tool in HARMLESS or _has_bare(self.auto_approve, tool):
+            return Verdict()
+        if tool in WEB and not self.network:
+            return Verdict(questions=(Question("it uses the network", tool, tool),))
+        if tool not in BUILT_IN and self.mode == "strict" and not read_only:
+            return Verdict(questions=(Question("it is not marked read-only", tool, tool),))
+        return Verdict()
+
+    def _file(self, tool: str, written: str) -> Verdict:
+        real = os.path.realpath(written)
+        end = "/" if os.path.isdir(real) else ""
+        writes = tool in WRITERS
+
+        def forbidding(rules: list[Rule]) -> list[Rule]:
+            paths = {written + end, real + end}
+            chosen = (rule for rule in rules if rule.anchors and rule.covers(tool))
+            return [rule for rule in chosen if any(rule.matches_path(each, anywhere=True) for each in paths)]
+
+        def permitting(rules: list[Rule]) -> list[Rule]:
+            return [r for r in rules if r.covers(tool) and (r.bare or r.matches_path(real + end))]
+
+        if not all(map(permitting, self.allow)):
+            return Verdict(f"{written} is not among the paths in tools.allow.")
+        for rule in forbidding(self.deny):
+            return Verdict(_denied(rule))
+        # These name other files in a vendor's process than in ours, and hold the model's key.
+        if any(_OTHER_PROCESS.match(path) for path in (written, real)):
+            return Verdict("File tools cannot look into processes.")
+        questions = [_asked(rule) for rule in forbidding(self.ask)]
+        if self.mode == "permissive":
+            return Verdict(questions=tuple(questions))
+        if f"{real}/".startswith(self._stores):
+            return Verdict(f"{written} is a credential store, which is closed in {self.mode} mode.")
+        home = next((each for each in (*self.folders, self.scratch) if each and _within(real, each)), None)
+        names = {name.casefold() for path in (written, real) for name in _below(path, home).parts}
+        if writes and ".git" in names:
+            return Verdict(f".git is read-only in {self.mode} mode.")
+        guarded = self._guarded(real, names) if writes else None
+        exact = f"{'Edit' if writes else 'Read'}(/{glob.escape(real)})"
+        approving = permitting(self.auto_approve)
+        if guarded:
+            if not any(guarded in rule.text for rule in approving):
+                questions.append(Question(f"{guarded} can run code later, outside the sandbox", real, exact))
+        elif home is None:
+            if all(rule.bare for rule in approving):
+                verb = "writes" if writes else "reads"
+                questions.append(Question(f"it {verb} outside the workspace", real, exact))
+        elif writes and self.mode == "strict" and not approving:
+            questions.append(Question("strict mode asks before each write", rule=tool))
+        return Verdict(questions=tuple(questions))
+
+    def _guarded(self, real: str, names: set[str]) -> str | None:
+        for name in RUNS_LATER:
+            if name in names or any(_within(real, os.path.realpath(each / name)) for each in self.folders):
+                return name
+        return None
+
+    def _command(self, text: str, *, leaves: bool) -> Verdict:
+        line = shell.parse(text)
+        possible = line.commands + line.wrapped
+        if not all(_has_bare(each, "Bash") or _every_part(each, line) for each in self.allow):
+            return Verdict("Not every part of this line is among the commands in tools.allow.")
+        questions: list[Question] = []
+        for rules in (self.deny, self.ask):
+            for rule in rules:
+                if not rule.command:
+                    continue
+                caught = {rule.command.catches(words) for words in possible}
+                if "yes" in caught and rules is self.deny:
+                    return Verdict(_denied(rule))
+                if "yes" in caught:
+                    questions.append(_asked(rule))
+                elif "maybe" in caught or not line.parsed:
+                    questions.append(Question(f"its text does not show whether it matches {rule.text}", text))
+        if self.mode == "permissive":
+            if leaves and self.path_denials:
+                questions.append(Question("it asks to leave the sandbox", text))
+            return Verdict(questions=tuple(questions), reach="anywhere")
+        if _every_part(self.auto_approve, line):
+            uses_git = any(words[0] == "git" for words in line.commands)
+            reach: Reach = "anywhere" if leaves else "git" if uses_git else "sandbox"
+            if not _cleans_ignored(possible) or any("clean" in rule.text for rule in self.auto_approve):
+                return Verdict(questions=tuple(questions), reach=reach)
+        rule_text = _command_rule(line)
+        if _cleans_ignored(possible):
+            questions.append(
+                Question("git clean -x destroys files that undo cannot restore", text, rule_text)
+            )
+        if leaves:
+            questions.append(Question("it asks to leave the sandbox", text, rule_text))
+        elif not self.sandboxed:
+            questions.append(Question("there is no sandbox on this machine", text, rule_text))
+        return Verdict(questions=tuple(questions), reach="anywhere" if leaves else "sandbox")
+
+
+def _denied(rule: Rule) -> str:
+    return f"The rule {rule.text} in tools.deny forbids this."
+
+
+def _asked(rule: Rule) -> Question:
+    return Question(f"the rule {rule.text} in tools.ask matches")
+
+
+def _has_bare(rules: list[Rule], tool: str) -> bool:
+    return any(rule.bare and rule.covers(tool) for rule in rules)
+
+
+def _every_part(rules: list[Rule], line: shell.Line) -> bool:
+    patterns = [rule.command for rule in rules if rule.command]
+    matched = (any(pattern.matches(words) for pattern in patterns) for words in line.commands)
+    return line.plain and bool(line.commands) and all(matched)
+
+
+def _cleans_ignored(commands: list[shell.Words]) -> bool:
+    return any(pattern.catches(words) == "yes" for words in commands for pattern in _CLEANS_IGNORED)
+
+
+def _command_rule(line: shell.Line) -> str | None:
+    """A rule for a line of one command: its program, and its subcommand if it seems to have one."""
+    if not line.plain or len(line.commands) != 1:
+        return None
+    program, *rest = line.commands[0]
+    if not program or not re.fullmatch(r"[\w./+-]+", program):
+        return None
+    subcommand = f" {rest[0]}" if rest and re.fullmatch(r"[a-z][a-z-]*", rest[0] or "") else ""
+    return f"Bash({program}{subcommand}:*)"
+
+
+def _within(path: str, folder: str | Path) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def _below(path: str, folder: Path | None) -> Path:
+    return Path(path).relative_to(folder) if folder and _within(path, folder) else Path(path)

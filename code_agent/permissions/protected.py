@@ -1,0 +1,54 @@
+"""What `strict` and `auto` keep from the model, without any rule."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from code_agent.programs import state_folder
+
+RUNS_LATER = (".claude", ".codex", ".mcp.json")
+"""Names whose content a vendor's own tool would run later, outside the sandbox."""
+
+_STORES = """
+.ssh .aws .azure .gnupg .kube .netrc .git-credentials .pgpass .pypirc .npmrc .vault-token .password-store
+.docker/config.json .cargo/credentials.toml .terraform.d/credentials.tfrc.json .cache/huggingface/token
+.config/gcloud .config/gh .config/git/credentials .config/code-agent .local/share/keyrings Library/Keychains
+.claude .claude.json .claude/.credentials.json .codex .codex/auth.json
+""".split()  # noqa: SIM905
+_MOVED_STORES = """
+CLAUDE_CONFIG_DIR CODEX_HOME CODE_AGENT_CONFIG AWS_SHARED_CREDENTIALS_FILE GOOGLE_APPLICATION_CREDENTIALS
+KUBECONFIG GNUPGHOME GH_CONFIG_DIR CLOUDSDK_CONFIG
+""".split()  # noqa: SIM905
+
+_MODEL_KEY = re.compile(r"(ANTHROPIC|CLAUDE_CODE|OPENAI|CODEX)_\w*(KEY|TOKEN|HEADERS)")
+_SECRET = re.compile(
+    r"SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|TOKEN(?!IZER)|(API|ACCESS|PRIVATE)KEY"
+    r"|(^|_)(KEYS?|PASS|PAT|AUTH|AUTHORIZATION|COOKIE|DSN|JWT|WEBHOOK)(_|$)|_PWD$|(DATABASE|DB)_UR[LI]"
+    r"|CONNECTION_STRING",
+    re.I,
+)
+_GIT_SETTING = re.compile(r"GIT_CONFIG_KEY_\d+")  # git refuses to start when one of these is missing
+
+MIN_KEY_LENGTH = 12
+"""A shorter key is a placeholder such as `ollama`, and also occurs in text that is no secret."""
+
+
+def credential_stores(folders: Sequence[Path]) -> list[Path]:
+    """The well-known places of secrets, but for one that the caller put a workspace in."""
+    home = Path.home()
+    places = [*(home / name for name in _STORES), state_folder()]
+    places += [Path(moved) for name in _MOVED_STORES if (moved := os.environ.get(name))]
+    real = dict.fromkeys(Path(os.path.realpath(place)) for place in places)
+    return [place for place in real if not any(folder.is_relative_to(place) for folder in folders)]
+
+
+def inherited_variables(host: Mapping[str, str], *, secrets: bool, key: str | None) -> dict[str, str]:
+    """The host's variables that commands get. A model's key is never among them, under any name."""
+    return {
+        name: value
+        for name, value in host.items()
+        if not _MODEL_KEY.fullmatch(name)
+        and not (key and len(key) >= MIN_KEY_LENGTH and key in value)
+        and (secrets or not _SECRET.search(name) or _GIT_SETTING.fullmatch(name))
+    }

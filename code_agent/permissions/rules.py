@@ -1,0 +1,235 @@
+"""The rule language: a tool, a wildcard, a command or a path."""
+
+import fnmatch
+import glob
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from code_agent.errors import ConfigError, unknown
+from code_agent.permissions.calls import BUILT_IN, READERS, WRITERS
+
+if TYPE_CHECKING:
+    from code_agent.permissions.shell import Words
+
+Match = Literal["yes", "maybe", "no"]
+
+_SEPARATOR = "\x1f"
+_EDITORS = WRITERS - {"Write"}
+
+
+def _wildcard(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*")))))
+
+
+def _flags(words: Sequence[str | None]) -> set[str]:
+    """The options among the words, with `-rf` as `-r` and `-f`."""
+    found: set[str] = set()
+    for word in words:
+        if word and word.startswith("--"):
+            found |= {word, word.partition("=")[0]}
+        elif word and word.startswith("-"):
+            found |= {f"-{letter}" for letter in word[1:]}
+    return found
+
+
+class CommandPattern:
+    """`git push:*` or `git push *` for a start, `git status` for a whole command; `*` matches any text."""
+
+    def __init__(self, text: str) -> None:
+        self.open = text.endswith((":*", " *"))
+        lexer = shlex.shlex(text[:-2] if self.open else text, posix=True, punctuation_chars=True)
+        lexer.whitespace_split, lexer.commenters = True, ""
+        self.words = list(lexer)
+        if not self.words:
+            raise ValueError("it names no command")
+        if any(set(word) <= set("|&;<>()") for word in self.words):
+            raise ValueError("a rule matches one command, so write one for each part of the line")
+        if any(":*" in word for word in self.words):
+            raise ValueError('":*" can only end it')
+        whole = _SEPARATOR.join(self.words)
+        self._forms = [_wildcard(whole), *([_wildcard(whole + _SEPARATOR + "*")] if self.open else [])]
+        self._program = self.words[0].rpartition("/")[2]
+        self._wild = "*" in whole
+        self._operands = [word for word in self.words[1:] if not word.startswith("-")]
+        self._flags = _flags(self.words[1:])
+
+    def matches(self, words: "Words") -> bool:
+        """Whether the command is certainly this one, as written. For rules that permit."""
+        if words[0] != self.words[0] and "*" not in self.words[0]:
+            return False
+        text = _SEPARATOR.join("\0" if word is None else word for word in words)
+        return any(form.match(text) for form in self._forms)
+
+    def catches(self, words: "Words") -> Match:
+        """Whether it is this one, however its options are arranged. For rules that forbid."""
+        if words[0] is None:
+            return "maybe"
+        program, arguments = words[0].rpartition("/")[2], words[1:]
+        if program != self._program and "*" not in self._program:
+            return "no"
+        if self.matches(words) or self.matches((program if self._wild else self.words[0], *arguments)):
+            return "yes"
+        if self._wild or not self.open:
+            known = arguments[: arguments.index(None)] if None in arguments else None
+            fits = known is not None and all(
+                _wildcard(mine).match(str(theirs))
+                for mine, theirs in zip(self.words[1:], known, strict=False)
+            )
+            return "maybe" if fits else "no"
+        operands = self._starts(arguments)
+        if operands == "no" or self._flags <= _flags(arguments):
+            return operands
+        return "maybe" if None in arguments else "no"
+
+    def _starts(self, arguments: "Words") -> Match:
+        """Whether the rule's operands come first, passing over options and what may be their values."""
+        matched, after_option = {0}, False
+        for word in arguments:
+            if len(self._operands) in matched or not matched:
+                break
+            if word is None and not after_option:
+                return "maybe"
+            if word and word.startswith("-"):
+                after_option = "=" not in word
+                continue
+            advanced = {count + 1 for count in matched if self._operands[count] == word}
+            matched, after_option = advanced | (matched if after_option else set()), False
+        return "yes" if len(self._operands) in matched else "no"
+
+
+@lru_cache(maxsize=4096)
+def _gitignore(pattern: str) -> re.Pattern[str]:
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
+    # For git, `a/*` also takes what lies in the folders that it matches.
+    regex, _ = GitIgnoreSpecPattern.pattern_to_regex(re.sub(r"/\*$", "/**", pattern))
+    if regex is None:
+        raise ValueError("it is not a gitignore pattern")
+    return re.compile(regex, re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Anchor:
+    """A gitignore pattern, and the folder that it is relative to."""
+
+    folder: str
+    """Absolute, with a final slash."""
+    pattern: str
+    regex: re.Pattern[str]
+
+    def matches(self, path: str) -> bool:
+        """`path` is absolute, and ends with a slash if it is a folder."""
+        return path.startswith(self.folder) and bool(self.regex.search(path[len(self.folder) :]))
+
+    @property
+    def floats(self) -> bool:
+        """Whether it matches at any depth."""
+        return "/" not in self.pattern.rstrip("/") or self.pattern.startswith("**/")
+
+    def split(self) -> tuple[Path, bool]:
+        """The path before its first wildcard, and whether the pattern is all of that path and no more."""
+        parts = self.pattern.removesuffix("/**").strip("/").split("/")
+        wild = (at for at, part in enumerate(parts) if re.search(r"(?<!\\)[*?\[]", part))
+        fixed = parts[: next(wild, len(parts))]
+        return Path(self.folder, *(re.sub(r"\\(.)", r"\1", part) for part in fixed)), fixed == parts
+
+
+def _anchors(pattern: str, folders: Sequence[Path]) -> Iterator[Anchor]:
+    def anchor(folder: str | Path, rest: str) -> Anchor:
+        return Anchor(os.path.join(folder, ""), rest, _gitignore(rest))
+
+    if pattern.startswith("!"):
+        raise ValueError('"!" cannot make an exception here')
+    pattern = re.sub("^#", r"\#", pattern)
+    if pattern.startswith(("~/", "../", "/")):
+        end = "/" if pattern.endswith("/") else ""
+        whole = os.path.normpath(os.path.join(glob.escape(str(folders[0])), os.path.expanduser(pattern)))
+        written = anchor("/", "/" + whole.lstrip("/") + end)
+        yield written
+        start, _ = written.split()
+        if (real := os.path.realpath(start)) != str(start):
+            rest = written.pattern.split("/")[len(start.parts) :]
+            yield anchor("/", "/".join([glob.escape(real), *rest]))
+    # A single leading slash is the workspace's root in gitignore syntax, and the disk's to most people.
+    if not pattern.startswith(("~/", "../", "//")):
+        yield from (anchor(folder, re.sub(r"^\./", "/", pattern)) for folder in folders)
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """One entry of `allow`, `deny`, `ask` or `auto_approve`."""
+
+    text: str
+    tools: frozenset[str]
+    """The built-in tools that it is about."""
+    names: re.Pattern[str]
+    """The caller's tools that it is about."""
+    command: CommandPattern | None = None
+    anchors: tuple[Anchor, ...] = ()
+
+    @property
+    def bare(self) -> bool:
+        return self.command is None and not self.anchors
+
+    def covers(self, tool: str) -> bool:
+        return tool in self.tools if tool in BUILT_IN else self.bare and bool(self.names.match(tool))
+
+    def matches_path(self, path: str, *, anywhere: bool = False) -> bool:
+        """With `anywhere`, a pattern such as `*.pem` also matches outside the workspace."""
+        first = self.anchors[0]
+        if anywhere and first.floats and not any(path.startswith(each.folder) for each in self.anchors):
+            return bool(first.regex.search(path[1:]))
+        return any(anchor.matches(path) for anchor in self.anchors)
+
+
+def parse_rule(text: str, kind: str, folders: Sequence[Path], custom: Collection[str] = ()) -> Rule:
+    """Read one entry of `tools.<kind>`. `custom` has the caller's tools, and `server.*` for each server."""
+    where = f"tools.{kind}"
+    shape = re.fullmatch(r"([^()]+?)\s*(?:\((.*)\))?", text.strip(), re.DOTALL)
+    if not shape:
+        name = re.match(r"[\w.*-]+", text.strip())
+        closed = f'did you mean "{text.strip()})"?' if name and "(" in text and ")" not in text else None
+        advice = closed or 'write it like "Bash", "Bash(git push:*)" or "Read(.env)".'
+        raise ConfigError(f'The rule "{text}" in {where} is malformed; {advice}')
+    name, inner = shape[1], shape[2] and shape[2].strip()
+    names = _wildcard(name)
+    tools = {tool for tool in BUILT_IN if names.match(tool)}
+    server = name.partition(".")[0] + ".*" if "." in name else None
+    if not tools and server not in custom and not any(map(names.match, custom)):
+        _refuse_name(name, where, custom)
+    forbids = kind in ("deny", "ask")
+    if inner is None or (inner == "*" and name == "Bash"):
+        if "Edit" in tools and kind != "allow":
+            tools |= _EDITORS
+        return Rule(text, frozenset(tools), names)
+    try:
+        if not inner:
+            raise ValueError(f'its brackets are empty; did you mean "{name}"?')
+        if name == "Bash":
+            return Rule(text, frozenset(tools), names, command=CommandPattern(inner))
+        if name not in READERS | WRITERS:
+            raise ValueError(f'only Bash and the file tools take a pattern; did you mean "{name}"?')
+        if inner.endswith(":*"):
+            raise ValueError(f'":*" is for commands; did you mean "{name}({inner[:-2].rstrip("/")}/**)"?')
+        # An edit shows what it replaces, so a file that cannot be read cannot be edited either.
+        family = WRITERS if name in WRITERS else READERS | WRITERS if forbids else READERS
+        return Rule(text, family, names, anchors=tuple(_anchors(inner, folders)))
+    except ValueError as error:
+        problem = str(error) if str(error).endswith("?") else f"{error}."
+        raise ConfigError(f'The rule "{text}" in {where} is malformed: {problem}') from error
+
+
+def _refuse_name(name: str, where: str, custom: Collection[str]) -> None:
+    if name.startswith("mcp__"):
+        dotted = ".".join([*name.split("__", 2)[1:], "*"][:2])
+        raise ConfigError(f'Unknown tool "{name}" in {where}; did you mean "{dotted}"?')
+    error = unknown("tool", name, [*sorted(BUILT_IN), *custom], where)
+    # One policy often serves runs with different MCP servers, so an absent server is no mistake by itself.
+    if "." not in name or '.*"?' in str(error):
+        raise error

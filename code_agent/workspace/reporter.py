@@ -1,0 +1,71 @@
+"""Turns what the tracker sees into a task's `file_write` and `diff` events."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from code_agent.events import MAX_EVENT_TEXT, DiffEvent, Event, FileWriteEvent
+from code_agent.workspace.changes import Changes
+from code_agent.workspace.tracker import Tracker
+
+
+class Reporter:
+    """Making one starts the baseline, beside whatever the task does next."""
+
+    def __init__(self, tracker: Tracker, conceal: Callable[[str], str]) -> None:
+        self._tracker, self._conceal = tracker, conceal
+        self._baseline = asyncio.create_task(tracker.start())
+        self._steps: set[asyncio.Task[None]] = set()
+        self._written = False
+        self.behind = False
+        """Whether something may have written since the last step, such as a background command."""
+
+    async def before_write(self, path: Path | None) -> None:
+        """Wait until a write can be told from what came before it. `path` is a file tool's target."""
+        await asyncio.wait([self._baseline, *self._steps])
+        self._baseline.result()
+        self._written = True
+        if path:
+            await self._tracker.watch([path])
+
+    async def after_write(self, path: Path | None, emit: Callable[[Event], None]) -> None:
+        # A task of its own: once the tracker has taken a step, a cancellation must not lose its events.
+        self._steps.add(step := asyncio.create_task(self._step(path, emit)))
+        step.add_done_callback(self._steps.discard)
+        step.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(step)
+
+    async def close(self, emit: Callable[[Event], None]) -> Changes:
+        """The net change. A task that never wrote does not wait for a baseline that is still being taken."""
+        try:
+            if not self._written and (
+                not self._baseline.done() or self._baseline.cancelled() or self._baseline.exception()
+            ):
+                return Changes()
+            await asyncio.gather(*self._steps, return_exceptions=True)
+            if self.behind:
+                await self._step(None, emit)
+            return await self._tracker.finish()
+        finally:
+            self._baseline.cancel()
+            await asyncio.gather(self._baseline, return_exceptions=True)
+            await self._tracker.aclose()
+
+    async def _step(self, path: Path | None, emit: Callable[[Event], None]) -> None:
+        for number, file in enumerate(await self._tracker.step([path] if path else None), 1):
+            diff = self._conceal(file.diff)
+            cut = len(diff) > MAX_EVENT_TEXT
+            hunks = file.hunks if diff == file.diff and not cut else []
+            emit(FileWriteEvent(path=file.path, change=file.change, old_path=file.old_path))
+            emit(
+                DiffEvent(
+                    path=file.path,
+                    diff=diff[:MAX_EVENT_TEXT],
+                    added=file.added,
+                    removed=file.removed,
+                    hunks=hunks,
+                    truncated=cut,
+                )
+            )
+            if number % 1000 == 0:
+                await asyncio.sleep(0)
