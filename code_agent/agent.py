@@ -49,7 +49,7 @@ class Agent:
         return self.adapter.capabilities
 
     async def run(self, prompt: "Prompt", **options: Any) -> Task:
-        """Start a task. Raises ConfigError or UnsupportedError before any work; later faults are in its Result."""
+        """Start a task. What is wrong with the call raises here; later faults are in the Result."""
         start, plan = await asyncio.to_thread(self._prepare, prompt, options)
         task = Task(start(plan, self._slots, uuid.uuid4().hex, str(uuid.uuid4())), self._remember)
         with self._lock:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveFloat, SecretStr, ValidationError
+from pydantic import AfterValidator, PositiveFloat, SecretStr, ValidationError
 from pydantic.alias_generators import to_camel
 
 from code_agent.errors import ConfigError, unknown
+from code_agent.section import Section
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -40,20 +41,6 @@ def _variables(env: dict[str, str]) -> dict[str, str]:
 
 
 Key = Annotated[SecretStr, AfterValidator(_key)]
-
-
-class Section(BaseModel):
-    """A group of options: unknown keys are errors, and camelCase works too."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        alias_generator=to_camel,
-        validate_by_name=True,
-        coerce_numbers_to_str=True,
-        hide_input_in_errors=True,
-        defer_build=True,
-    )
 
 
 class ToolRules(Section):
@@ -141,5 +128,6 @@ def _explain(problems: "list[ErrorDetails]") -> ConfigError:
     return ConfigError(f"The option {name} is not valid: {problem['msg'].removeprefix('Value error, ')}.")
 
 
-_SNAKE = {to_camel(name): name for section in (Options, *_NESTED.values()) for name in section.model_fields}
+_SECTIONS: list[type[Section]] = [Options, *_NESTED.values()]
+_SNAKE = {to_camel(name): name for section in _SECTIONS for name in section.model_fields}
 _BRANCHES = {"str", *(section.__name__ for section in _NESTED.values())}

@@ -69,7 +69,7 @@ def make_plan(adapter: Adapter, prompt: Prompt, merged: Merged, alternatives: st
 
 
 def _parts(prompt: Prompt) -> list[str | Image]:
-    parts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    parts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     if not all(isinstance(part, str | Image) for part in parts):
         raise ConfigError("The prompt must be text, or a list of text and Image parts.")
     # A lone surrogate, as from a file name that is not UTF-8, makes model servers refuse the request.
@@ -105,7 +105,7 @@ def _sandbox(policy: Policy, options: Options, can_ask: bool) -> Wrap | None:
         return support.wrap
     if policy.path_denials:
         raise UnsupportedError(
-            f"The rule {policy.path_denials[0].text} cannot bind commands without a sandbox: {support.detail} "
+            f"The rule {policy.path_denials[0].text} cannot bind commands with no sandbox: {support.detail} "
             'Or switch commands off with tools={"deny": ["Bash"]}.'
         )
     if not can_ask and not any(rule.command for rule in policy.auto_approve):

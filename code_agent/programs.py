@@ -20,7 +20,7 @@ def state_folder() -> Path:
 def find_program(name: str) -> str | None:
     """The system's copy, else one that an adapter's wheel holds, else the one on the PATH.
 
-    The PATH comes last because it often starts with a folder that the model can write to, such as `.venv/bin`.
+    The PATH comes last: it often starts with a folder that the model can write to, such as `.venv/bin`.
     """
     if found := shutil.which(name, path=_SYSTEM):
         return found

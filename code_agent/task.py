@@ -47,7 +47,7 @@ class Task:
 
     async def wait(self, timeout: float | None = None) -> Result:
         """The Result, once `on_event` has seen every event. On TimeoutError the task goes on."""
-        waiting = [self._result]
+        waiting: list[asyncio.Task[Any]] = [self._result]
         if self._listening and _delivering.get() is not self:
             waiting.append(self._listening)
         if not all(each.done() for each in waiting):

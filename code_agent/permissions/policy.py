@@ -61,7 +61,7 @@ class Policy:
         self.deny = [rule for level in levels for rule in rules("deny", level)]
         self.ask = [rule for level in levels for rule in rules("ask", level)]
         approving = [level for level in levels if "auto_approve" in level.model_fields_set]
-        self.auto_approve = ([[]] + [rules("auto_approve", level) for level in approving])[-1]
+        self.auto_approve = rules("auto_approve", approving[-1]) if approving else []
         self.path_denials = [rule for rule in self.deny if rule.anchors]
         self.stores = [] if mode == "permissive" else credential_stores(folders)
         self.scratch: Path | None = None

@@ -193,8 +193,7 @@ def parse_rule(text: str, kind: str, folders: Sequence[Path], custom: Collection
     where = f"tools.{kind}"
     shape = re.fullmatch(r"([^()]+?)\s*(?:\((.*)\))?", text.strip(), re.DOTALL)
     if not shape:
-        name = re.match(r"[\w.*-]+", text.strip())
-        closed = f'did you mean "{text.strip()})"?' if name and "(" in text and ")" not in text else None
+        closed = f'did you mean "{text.strip()})"?' if text.find("(") > 0 and ")" not in text else None
         advice = closed or 'write it like "Bash", "Bash(git push:*)" or "Read(.env)".'
         raise ConfigError(f'The rule "{text}" in {where} is malformed; {advice}')
     name, inner = shape[1], shape[2] and shape[2].strip()

@@ -85,8 +85,8 @@ class Sandbox:
         network = "" if self._policy.network else ", and have no network"
         return (
             f"Commands run in a sandbox: they can {writes} (.git is read-only), have a private $TMPDIR for "
-            f"temporary files{network}. If a command needs more, call the shell tool again with its option to "
-            "run outside the sandbox; the user may be asked to approve that."
+            f"temporary files{network}. If a command needs more, call the shell tool again with its option "
+            "to run outside the sandbox; the user may be asked to approve that."
         )
 
     def explain(self, reach: Reach, output: str) -> str:
