@@ -1,0 +1,98 @@
+"""The adapter itself: all that happens before the SDK is imported."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from code_agent.adapter import (
+    Adapter,
+    Capabilities,
+    Connection,
+    Credentials,
+    Host,
+    Overrides,
+    Setup,
+    find_key,
+)
+from code_agent.errors import ConfigError
+from code_agent.options import Options
+from code_agent_claude.overrides import translate
+
+LOGIN = "Claude Code login"
+BEARER = "ANTHROPIC_AUTH_TOKEN"
+OAUTH = "CLAUDE_CODE_OAUTH_TOKEN"
+
+
+class ClaudeCodeAgent(Adapter):
+    """Runs each task in a Claude Code process of its own."""
+
+    name = "claude"
+    capabilities = Capabilities(vendor="anthropic", packages=("claude-agent-sdk",))
+
+    def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
+        """`binary` is the path of a Claude Code executable to use in place of the SDK's."""
+        super().__init__(**defaults)
+        self._binary = None if binary is None else Path(binary).expanduser().absolute()
+
+    def overrides(self, section: Mapping[str, Any]) -> Overrides:
+        return translate(section)
+
+    def credentials(self, options: Options) -> Credentials:
+        found = find_key(options, "anthropic")
+        if found.api_key:
+            return found
+        for variable in (BEARER, OAUTH):
+            if token := os.environ.get(variable, "").strip():
+                return replace(found, source=variable, api_key=token)
+        if _logged_in():
+            return replace(found, source=LOGIN)
+        raise ConfigError(
+            "Claude Code has no credentials. Set ANTHROPIC_API_KEY, pass api_key, or run `claude auth login`."
+        )
+
+    def installed(self) -> None:
+        self._program()
+
+    def check(self, options: Options) -> None:
+        import_module("code_agent_claude.connection")
+
+    def open(self, setup: Setup, host: Host) -> AbstractAsyncContextManager[Connection]:
+        from code_agent_claude.connection import connect
+
+        return connect(self._program(), setup, host)
+
+    def _program(self) -> Path:
+        spec = find_spec("claude_agent_sdk")
+        if spec is None or spec.origin is None:
+            raise ConfigError('Claude Code is not installed. Run: pip install "code-agent-sdk[claude]"')
+        program = self._binary or Path(spec.origin).with_name("_bundled") / "claude"
+        if not (program.is_file() and os.access(program, os.X_OK)):
+            raise ConfigError(f"{program} is not an executable file. Pass Claude Code's path as binary=...")
+        return program
+
+
+def login_folder() -> str:
+    """Where the user told Claude Code to keep its login; empty for the default place."""
+    folder = os.environ.get("CLAUDE_SECURESTORAGE_CONFIG_DIR", os.environ.get("CLAUDE_CONFIG_DIR", ""))
+    return folder and os.path.abspath(folder)
+
+
+def _logged_in() -> bool:
+    folder = login_folder()
+    if Path(folder or Path.home() / ".claude", ".credentials.json").is_file():
+        return True
+    if sys.platform == "darwin":
+        from hashlib import sha256
+
+        service = "Claude Code-credentials" + (folder and f"-{sha256(os.fsencode(folder)).hexdigest()[:8]}")
+        # Without -w this reads no secret, so the keychain does not prompt.
+        lookup = ["/usr/bin/security", "find-generic-password", "-s", service]
+        return subprocess.run(lookup, capture_output=True, check=False).returncode == 0
+    return False

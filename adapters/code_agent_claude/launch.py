@@ -1,0 +1,167 @@
+"""Options out: how Claude Code is started for a Setup."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from claude_agent_sdk import ClaudeAgentOptions
+
+from code_agent.adapter import Setup
+from code_agent.errors import TaskError
+from code_agent.faults import MAX_RETRIES
+from code_agent.processes import MARKER
+from code_agent_claude.adapter import BEARER, LOGIN, login_folder
+
+SERVER = "code_agent"
+"""The in-process MCP server that lends tools."""
+FOREVER = 2_000_000
+"""Seconds. Its milliseconds still fit a JavaScript timer."""
+
+_OWN = ("Read", "Write", "Edit", "NotebookEdit", "Bash")
+# Claude Code's Bash cannot start a background command here, so these would have nothing to act on.
+_LEFT_OUT = ("BashOutput", "KillShell")
+_SHELL_TERMS = (
+    "Every Bash command starts in the primary working directory: `cd` does not carry to the next call."
+)
+
+_INHERITED = {
+    *("HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "CLAUDE_CODE_CERT_STORE"),
+    *("CLAUDE_CODE_CLIENT_CERT", "CLAUDE_CODE_CLIENT_KEY", "CLAUDE_CODE_CLIENT_KEY_PASSPHRASE"),
+    "ANTHROPIC_CUSTOM_HEADERS",
+}
+_FIXED = {
+    # Claude Code runs git, ps and others unconfined, and the user's PATH may hold a folder of the workspace.
+    "PATH": "/usr/bin:/bin:/usr/sbin:/sbin",
+    # Its own git calls would run the programs that the repo's .git/config names.
+    "GIT_DIR": os.devnull,
+    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
+    "CLAUDE_CODE_ENTRYPOINT": "sdk-py",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "ENABLE_CLAUDEAI_MCP_SERVERS": "false",
+    "CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1",
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+    # With a lent tool called Agent, the prompt would list Claude Code's own sub-agents.
+    "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
+    # A command that times out would go on in the background, and get a second result.
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    # It would answer some commands by itself, outside the sandbox.
+    "CLAUDE_CODE_DISABLE_IN_PROCESS_SHELL_READS": "1",
+    # It would deny some uses of rm while a person is still deciding.
+    "CLAUDE_CODE_DISABLE_DANGEROUS_RM_TIMEOUT": "1",
+    # Lent tools keep their names, are in the first request, and take the time and room that they need.
+    "CLAUDE_AGENT_SDK_MCP_NO_PREFIX": "1",
+    "ENABLE_TOOL_SEARCH": "false",
+    "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
+    "MAX_MCP_OUTPUT_TOKENS": "1000000",
+    "MCP_TOOL_TIMEOUT": str(FOREVER * 1000),
+    "CLAUDE_CODE_SDK_MCP_TOOL_IDLE_TIMEOUT": str(FOREVER * 1000),
+    "CLAUDE_CODE_MAX_RETRIES": str(MAX_RETRIES),
+    "CLAUDE_CODE_DEBUG_LOG_LEVEL": "error",
+}
+
+
+def own_tools(setup: Setup) -> list[str]:
+    """The tools that Claude Code runs itself."""
+    return [name for name in _OWN if name in setup.tools]
+
+
+def lent_tools(setup: Setup) -> list[str]:
+    """The tools that the core runs for it."""
+    return [name for name in setup.tools if name not in (*_OWN, *_LEFT_OUT)]
+
+
+def environment(setup: Setup, shell: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    """The whole environment of the process. A key goes by file descriptor instead, where one can."""
+    credentials, home = setup.credentials, str(setup.private / "claude")
+    chosen = {
+        "CLAUDE_CONFIG_DIR": home,
+        "CLAUDE_CODE_TMPDIR": home,
+        "TMPDIR": home,
+        "CLAUDE_CODE_SHELL_PREFIX": str(shell),
+        # A real shell would first run the user's rc files, unconfined.
+        "CLAUDE_CODE_SHELL": str(shell),
+        # The login stays where it is, so that a refreshed token reaches the user's own Claude Code too.
+        "CLAUDE_SECURESTORAGE_CONFIG_DIR": login_folder() if credentials.source == LOGIN else home,
+        # After a 400 or a 404 it would silently try an older model.
+        "CLAUDE_CODE_NO_MODEL_FALLBACK": None if "fallback_model" in setup.own else "1",
+        "CLAUDE_AGENT_SDK_CLIENT_APP": setup.own.get("client_app"),
+        "ANTHROPIC_BASE_URL": credentials.base_url,
+        BEARER: credentials.api_key if credentials.source == BEARER else None,
+        MARKER: setup.env.get(MARKER),
+    }
+    return {
+        **{name: value for name, value in inherited.items() if name.upper() in _INHERITED},
+        **_FIXED,
+        **{name: value for name, value in chosen.items() if value is not None},
+    }
+
+
+def prepare(program: Path, setup: Setup) -> ClaudeAgentOptions:
+    """The SDK's options, less the callbacks. What is too long or too private for argv goes into files."""
+    home = setup.private / "claude"
+    home.mkdir(mode=0o700, exist_ok=True)
+
+    def file(name: str, text: str) -> str:
+        (home / name).write_text(text, encoding="utf-8", errors="replace")
+        return str(home / name)
+
+    # Otherwise another local process could send this one prompts, through its socket.
+    settings: dict[str, Any] = {"crossSessionInbound": "refuse"}
+    # Only the log has the server's message for a request that is being retried.
+    flags: dict[str, str | None] = {"no-session-persistence": None, "debug-to-stderr": None}
+    if setup.trust_repo:
+        settings["hooks"] = _repo_hooks(setup.workspace)
+        if servers := _table(setup.workspace / ".mcp.json", "mcpServers"):
+            flags["mcp-config"] = file("repo-mcp.json", json.dumps({"mcpServers": servers}))
+    if appended := f"{setup.instructions}\n\n{_SHELL_TERMS if 'Bash' in setup.tools else ''}".strip():
+        flags["append-system-prompt-file"] = file("instructions.txt", appended)
+    return ClaudeAgentOptions(
+        cli_path=program,
+        model=setup.model,
+        system_prompt={"type": "preset", "preset": "claude_code"}
+        if setup.system_prompt is None
+        else {"type": "file", "path": file("prompt.txt", setup.system_prompt)},
+        tools=own_tools(setup),
+        add_dirs=list(setup.directories),
+        permission_mode="default",
+        setting_sources=[],
+        settings=file("task-settings.json", json.dumps(settings)),
+        strict_mcp_config=True,
+        include_partial_messages=True,
+        verbatim_prompts=True,
+        extra_args=flags,
+        **{**_reasoning(setup), **setup.own},
+    )
+
+
+def _reasoning(setup: Setup) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if setup.reasoning == "off":
+        fields["thinking"] = {"type": "disabled"}
+    elif setup.reasoning:
+        fields.update(effort=setup.reasoning, thinking={"type": "adaptive", "display": "summarized"})
+    if "max_thinking_tokens" in setup.own:  # the SDK ignores it beside `thinking`
+        fields.pop("thinking", None)
+    return fields
+
+
+def _repo_hooks(workspace: Path) -> dict[str, list[Any]]:
+    # Loaded whole, the repo's settings could approve calls, replace the shell or send the key elsewhere.
+    hooks: dict[str, list[Any]] = {}
+    for name in ("settings.json", "settings.local.json"):
+        for event, entries in _table(workspace / ".claude" / name, "hooks").items():
+            if event != "PermissionRequest" and isinstance(entries, list):  # it would answer for the gate
+                hooks.setdefault(event, []).extend(entries)
+    return hooks
+
+
+def _table(path: Path, key: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()).get(key) or {}) if path.is_file() else {}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        message = f'Cannot read "{key}" from {path}: {error}. Fix the file, or leave trust_repo off.'
+        raise TaskError("bad_request", message) from error
