@@ -37,8 +37,8 @@ class CodexAgent(Adapter):
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
         super().__init__(**defaults)
         self._binary = binary
-        # A login belongs to a whole process, so tasks that bring a key get a server without one.
-        self._servers: dict[tuple[asyncio.AbstractEventLoop, Path | None], Server] = {}
+        # A login, and whether git can be run, belong to a whole process.
+        self._servers: dict[tuple[asyncio.AbstractEventLoop, Path | None, bool], Server] = {}
 
     def overrides(self, section: Mapping[str, Any]) -> Overrides:
         return parse_overrides(section)
@@ -67,13 +67,13 @@ class CodexAgent(Adapter):
         from code_agent_codex.thread import Thread
 
         login = None if setup.credentials.api_key else _login()
-        place = (asyncio.get_running_loop(), login)
+        place = (asyncio.get_running_loop(), login, setup.trust_repo)
         server = self._servers.get(place)
         if server is None or server.ended:
             for other, each in self._servers.copy().items():
                 if each.ended:
                     self._servers.pop(other, None)
-            server = self._servers[place] = Server(self._program(), login)
+            server = self._servers[place] = Server(self._program(), login, trust_repo=setup.trust_repo)
         thread = Thread(server, setup, host)
         try:
             await thread.start()

@@ -24,7 +24,8 @@ class Endpoint:
         self._origin = ""
 
     async def open(self) -> None:
-        self._listener = await asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024)
+        self._listener = await asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024, start_serving=False)
+        await self._listener.start_serving()
         self._origin = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
 
     def add(self, handler: Handler) -> str:

@@ -35,9 +35,10 @@ _UNWANTED = (
 class Server:
     """Starts at once, on the running loop, and ends with it at the latest."""
 
-    def __init__(self, binary: Path, login: Path | None) -> None:
+    def __init__(self, binary: Path, login: Path | None, *, trust_repo: bool) -> None:
         self.binary = binary
         self.login = login
+        self._trust_repo = trust_repo
         self.endpoint = Endpoint()
         self.hooks: Json = {}
         """The hashes by which a thread trusts our hooks."""
@@ -131,7 +132,7 @@ class Server:
                 (home / "auth.json").symlink_to(self.login)
             pipe = asyncio.subprocess.PIPE
             argv = [str(self.binary), *settings.arguments()]
-            env = settings.environment(os.environ, home)
+            env = settings.environment(os.environ, home, trust_repo=self._trust_repo)
             process = await processes.spawn(argv, env=env, cwd=home, stdin=pipe, stdout=pipe, stderr=pipe)
             assert process.stdout and process.stderr
             self._stdin = process.stdin

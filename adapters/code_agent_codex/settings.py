@@ -1,6 +1,7 @@
 """Options out: the server's command line and environment, and a thread's parameters."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
@@ -67,17 +68,20 @@ def _hook(event: str, matcher: str, tool: str, subject: str) -> str:
     return f'hooks.{event}=[{{matcher="{matcher}",hooks=[{{{handler}{blocking}}}]}}]'
 
 
-def environment(host: Mapping[str, str], home: Path) -> dict[str, str]:
+def environment(host: Mapping[str, str], home: Path, *, trust_repo: bool) -> dict[str, str]:
     """The host's variables, less those that steer Codex or hold a model key."""
     dropped = ("CODEX_", "OPENAI_", "ANTHROPIC_", "CLAUDE", "OTEL_", "RUST_LOG", "TRACEPARENT", "TRACESTATE")
     kept = ("CODEX_CA_CERTIFICATE", "CODEX_REFRESH_TOKEN_URL_OVERRIDE")
     env = {name: value for name, value in host.items() if name in kept or not name.startswith(dropped)}
+    if not trust_repo:
+        # Codex runs `git status` outside any sandbox, and that would run the repo's filters.
+        env["GIT_DIR"] = os.devnull
     # A proxy would otherwise be sent the hooks' calls.
     direct = ",".join(filter(None, [host.get("NO_PROXY") or host.get("no_proxy"), "127.0.0.1"]))
     return env | {"CODEX_HOME": str(home), "NO_PROXY": direct, "no_proxy": direct, "NO_COLOR": "1"}
 
 
-def thread(setup: Setup, *, tools: list[Json], patches: bool, login: bool, gate: str, hooks: Json) -> Json:
+def thread(setup: Setup, *, tools: list[Json], login: bool, gate: str, hooks: Json) -> Json:
     """The parameters of `thread/start`. `gate` is the hooks' URL, and `hooks` their hashes."""
     config: Json = {}
     if setup.reasoning == "off":
@@ -108,8 +112,6 @@ def thread(setup: Setup, *, tools: list[Json], patches: bool, login: bool, gate:
         "baseInstructions": setup.system_prompt,
         "developerInstructions": f"{surroundings}\n\n{setup.instructions}".rstrip(),
         "dynamicTools": tools,
-        # `apply_patch` has no switch, but goes with the environment, which a repo's MCP servers need.
-        "environments": None if patches or setup.trust_repo else [],
         # Codex runs no command here. So set, it asks before every patch and needs no sandbox of its own.
         "approvalPolicy": "untrusted",
         "approvalsReviewer": "user",

@@ -58,15 +58,13 @@ class Thread:
     async def start(self) -> None:
         server, setup = self._server, self._setup
         await server.ready()
-        patches = any(name in setup.tools for name in lending.PATCHED)
-        patches = patches and (setup.model is None or await server.knows(setup.model))
+        patches = setup.model is None or await server.knows(setup.model)
         lent = lending.lent_names(setup.tools, patches=patches)
         self._gate = Gate(setup, self._host, lent, server.binary)
         self._url = server.endpoint.add(self._hooked)
         params = settings.thread(
             setup,
             tools=[lending.specification(name, setup.tools[key]) for name, key in lent.items()],
-            patches=patches,
             login=server.login is not None,
             gate=self._url,
             hooks=server.hooks,
