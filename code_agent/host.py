@@ -43,6 +43,7 @@ class TaskHost:
         self._read_only = {tool.name for tool in tools.values() if tool.read_only}
         self._open: dict[str, _Open] = {}
         self._ended: set[str] = set()
+        self._reading: list[asyncio.Event] = []
         self._unreported: Step | None = None
         self._message_id: str | None = None
         self._message: list[str] = []
@@ -131,11 +132,23 @@ class TaskHost:
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any], *, call_id: str, vendor_name: str | None = None
     ) -> ToolOutput:
-        run, tool = self._run, self._tools.get(name)
+        tool = self._tools.get(name)
         call = Call(call_id, tool.name if tool else name, dict(arguments), vendor_name or name)
         if tool is None:
             self.rejected(call, message := f"There is no tool {name}. Use one of {', '.join(self._tools)}.")
             return ToolOutput(message, is_error=True)
+        if not tool.read_only:
+            return await self._lend(tool, call, [])
+        earlier = list(self._reading)
+        self._reading.append(ended := asyncio.Event())
+        try:
+            return await self._lend(tool, call, earlier)
+        finally:
+            self._reading.remove(ended)
+            ended.set()
+
+    async def _lend(self, tool: Tool, call: Call, earlier: list[asyncio.Event]) -> ToolOutput:
+        run, call_id = self._run, call.id
         decision = await self.decide(call)
         if not decision.allowed:
             return ToolOutput(decision.reason, is_error=True)
@@ -158,6 +171,9 @@ class TaskHost:
         except Exception as error:
             log.debug("The tool %s raised.", tool.name, exc_info=True)
             output = ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
+        # Reads that run together report in the order given, whichever ends first.
+        for ended in earlier:
+            await ended.wait()
         note = await self._finish(call_id, output)
         return replace(output, text="\n\n".join(filter(None, [run.conceal(output.text), note])))
 
