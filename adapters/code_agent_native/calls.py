@@ -5,16 +5,16 @@ import json
 import re
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from agents import FunctionTool, ModelResponse, RunHooks, ToolOutputImage, ToolOutputText
-from agents.run_config import ToolErrorFormatterArgs
+from agents.run_config import CallModelData, ModelInputData, ToolErrorFormatterArgs
 from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall
 
 from code_agent.adapter import Host
 from code_agent.errors import unknown
-from code_agent.permissions.calls import Call
+from code_agent.permissions.calls import HARMLESS, Call
 from code_agent.tools.tool import Tool, ToolOutput
 
 
@@ -28,6 +28,7 @@ class Calls(RunHooks[None]):
         self._tools = tools
         self._host = host
         self._results: dict[str, ToolOutput] = {}
+        self._mends: dict[str, dict[str, str]] = {}
 
     def offered(self) -> list[FunctionTool]:
         return [
@@ -59,7 +60,8 @@ class Calls(RunHooks[None]):
                     await self._run(call)
 
     def _reads(self, call: Call) -> bool:
-        return self._tools[call.vendor_name].read_only
+        # The harmless tools leave files alone, but change the task's state.
+        return self._tools[call.vendor_name].read_only and call.name not in HARMLESS
 
     async def _run_together(self, calls: list[Call]) -> None:
         try:
@@ -76,24 +78,44 @@ class Calls(RunHooks[None]):
         )
 
     def _parse(self, item: ResponseFunctionToolCall) -> tuple[Call, str | None]:
-        """The call, and why it cannot run. Mends the item, since servers refuse an invalid history."""
+        """The call, and why it cannot run."""
         name, text, problem = item.name, item.arguments.strip(), None
+        mends: dict[str, str] = {}
         try:
             arguments = json.loads(text or "{}")
             if not isinstance(arguments, dict):
                 raise ValueError("it is another kind of value")
         except (ValueError, RecursionError) as error:
             arguments = {}
-            problem = (
-                f"The arguments are not a JSON object ({error}); call it again. They began: {text[:200]}"
-            )
-        if not arguments:
-            item.arguments = "{}"
+            problem = f"The arguments are not a JSON object ({error}). Call again. They began: {text[:200]}"
+        if not arguments and item.arguments != "{}":
+            mends["arguments"] = "{}"
         if item.status == "incomplete":
-            item.status = "completed"
+            mends["status"] = "completed"
             problem = "The reply was cut off during this call, so it did not run. Send it in smaller parts."
         tool = self._tools.get(name)
         if tool is None:
-            item.name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:64] or "unnamed"
+            mends["name"] = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:64] or "unnamed"
             problem = str(unknown("tool", name, self._tools))
+        if mends:
+            self._mends[item.call_id] = mends
         return Call(item.call_id, tool.name if tool else name, arguments, name), problem
+
+    def mend(self, request: CallModelData[None]) -> ModelInputData:
+        """Make past calls valid, or servers refuse the whole conversation."""
+        if not self._mends:
+            return request.model_data
+        items: list[Any] = []
+        places: dict[str, int] = {}
+        history = cast(list[dict[str, Any]], request.model_data.input)
+        for kind, group in groupby(history, lambda item: item.get("type")):
+            if kind == "function_call":
+                for call in group:
+                    places[call["call_id"]] = len(items)
+                    items.append(call | self._mends.get(call["call_id"], {}))
+            elif kind == "function_call_output":
+                # The Runner puts unknown tools' results last, and many chat templates pair by position.
+                items += sorted(group, key=lambda result: places[result["call_id"]])
+            else:
+                items += group
+        return ModelInputData(items, request.model_data.instructions)

@@ -90,7 +90,9 @@ def _starts_another(call: Part, call_id: str, name: str, arguments: str) -> bool
         return True
     if call_id and call.call_id and call_id != call.call_id:
         return _is_whole(call) if call.pieces else not arguments
-    return not call_id and arguments.startswith("{") and _is_whole(call)
+    if not (arguments.startswith("{") and _is_whole(call)):
+        return False
+    return call.text != "{}" and not (call_id and arguments == call.text)
 
 
 def _is_whole(call: Part) -> bool:

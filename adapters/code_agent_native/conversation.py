@@ -35,6 +35,7 @@ class Conversation:
             tracing_disabled=True,
             tool_not_found_behavior="return_error_to_model",
             tool_error_formatter=self._calls.collect_unknown,
+            call_model_input_filter=self._calls.mend,
         )
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
