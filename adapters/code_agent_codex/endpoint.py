@@ -24,7 +24,9 @@ class Endpoint:
         self._origin = ""
 
     async def open(self) -> None:
-        self._listener = await asyncio.start_server(self._accept, "127.0.0.1", 0, backlog=1024, start_serving=False)
+        self._listener = await asyncio.start_server(
+            self._accept, "127.0.0.1", 0, backlog=1024, start_serving=False
+        )
         await self._listener.start_serving()
         self._origin = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
 

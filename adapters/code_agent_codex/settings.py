@@ -33,6 +33,8 @@ FIXED: Json = {
     "features.hooks": True,
     "features.skip_host_skill_discovery": True,
     "features.code_mode.excluded_tool_namespaces": ["clock"],
+    # After 30 s of a slow command or approval, the model would start paying to poll for it.
+    "features.code_mode.default_exec_yield_time_ms": 3_600_000,
     "agents.enabled": False,
     "web_search": "disabled",
     "tools.update_plan.enabled": False,

@@ -40,10 +40,12 @@ def fault(error: Json) -> TaskError:
         status = detail.get("httpStatusCode") if isinstance(detail, dict) else None
         return model_fault(status or (429 if "rate limit" in message.lower() else None), message)
     if info.endswith(("usageLimitExceeded", "SpendLimitExceeded")):
-        return TaskError("quota", model_fault(402, message).message.replace(" with HTTP 402", "", 1))
-    if info == "contextWindowExceeded":
-        return model_fault(None, "the prompt does not fit the model's context window")
-    return model_fault(_STATUSES.get(info, None if _BROKEN.search(message) else 400), message)
+        status = 402
+    else:
+        status = _STATUSES.get(info, None if _BROKEN.search(message) else 400)
+    # That status only stands for the kind of fault; Codex does not pass on the real one.
+    classified = model_fault(status, message)
+    return TaskError(classified.code, classified.message.replace(f" with HTTP {status}", "", 1))
 
 
 class Stream:
