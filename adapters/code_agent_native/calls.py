@@ -3,12 +3,12 @@
 import asyncio
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any, cast
+from typing import Any
 
 from agents import FunctionTool, ModelResponse, RunHooks, ToolOutputImage, ToolOutputText
-from agents.run_config import CallModelData, ModelInputData, ToolErrorFormatterArgs
+from agents.run_config import ToolErrorFormatterArgs
 from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall
 
@@ -101,13 +101,10 @@ class Calls(RunHooks[None]):
             self._mends[item.call_id] = mends
         return Call(item.call_id, tool.name if tool else name, arguments, name), problem
 
-    def mend(self, request: CallModelData[None]) -> ModelInputData:
+    def mend(self, history: Sequence[Any]) -> list[Any]:
         """Make past calls valid, or servers refuse the whole conversation."""
-        if not self._mends:
-            return request.model_data
         items: list[Any] = []
         places: dict[str, int] = {}
-        history = cast(list[dict[str, Any]], request.model_data.input)
         for kind, group in groupby(history, lambda item: item.get("type")):
             if kind == "function_call":
                 for call in group:
@@ -118,4 +115,4 @@ class Calls(RunHooks[None]):
                 items += sorted(group, key=lambda result: places[result["call_id"]])
             else:
                 items += group
-        return ModelInputData(items, request.model_data.instructions)
+        return items

@@ -103,10 +103,16 @@ async def test_a_long_retry_after_is_not_waited_for(run, scripted_model):
     assert len(scripted_model.ledger) == 1
 
 
-async def test_there_is_no_turn_limit(run, scripted_model, tmp_path):
-    (tmp_path / "a.txt").write_text("a")
-    scripted_model.script(*[read("a.txt")] * 25, say("Done"))
-    assert (await run()).text == "Done"
+@both_wires
+@pytest.mark.parametrize("steps", [23, 24])
+async def test_a_long_turn_has_no_limit_and_only_adds_to_its_history(model, steps, run, scripted_model):
+    replies = [[think("Hm"), say("Next"), read("a") if n % 3 else call("Nope")] for n in range(steps)]
+    scripted_model.script(*replies, say("Done"))
+    assert (await run(model=model)).text == "Done"
+    assert [len(request.tool_results) for request in scripted_model.ledger] == list(range(steps + 1))
+    *histories, last = (each.body.get("input") or each.body["messages"] for each in scripted_model.ledger)
+    assert all(history == last[: len(history)] for history in histories)
+    assert scripted_model.ledger[-1].text.count("Next") == steps
 
 
 async def test_reads_run_together_and_report_in_order_between_writes(run, scripted_model, tmp_path):
