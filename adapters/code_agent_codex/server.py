@@ -201,7 +201,7 @@ class Server:
                 with suppress(ValueError, TypeError, AttributeError):  # not JSON-RPC
                     method = self._route(json.loads(line.decode()))
             if method in _DELTAS and len(data) < 2**14:
-                await asyncio.sleep(0.002)  # a wake-up for each delta costs more than the delta
+                await asyncio.sleep(0.005)  # a wake-up for each delta costs more than the delta
             else:
                 await asyncio.sleep(0)
 

@@ -8,7 +8,7 @@ from typing import Any
 from code_agent.adapter import Host, Step
 from code_agent.errors import TaskError
 from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
-from code_agent.faults import model_fault
+from code_agent.faults import MAX_RETRIES, model_fault
 from code_agent_codex.gate import Gate
 from code_agent_codex.settings import Json
 
@@ -58,6 +58,8 @@ class Stream:
         self._calls: dict[str, Json] = {}
         """The model's calls that have no output yet."""
         self._steps: list[Step] = []
+        self.retries = 0
+        """How often the present request has been repeated."""
 
     def delta(self, method: str, params: Json) -> bool:
         """Report a piece of text, if that is what this is."""
@@ -93,11 +95,16 @@ class Stream:
             case "model/rerouted", {"toModel": model}:
                 self._model = model
             case "error", {"willRetry": True}:
-                # Codex would go on for seconds with a bad key.
-                if not (error := fault(params["error"])).retryable:
-                    raise error
-                self._host.retrying(error, self._message_id)
-                self._message_id = None
+                # Left to itself, Codex would go on for seconds with a bad key.
+                self.retrying(fault(params["error"]))
+
+    def retrying(self, error: TaskError) -> None:
+        """Announce another try, or raise the error if there have been enough."""
+        if self.retries >= MAX_RETRIES or not error.retryable:
+            raise error
+        self.retries += 1
+        self._host.retrying(error, self._message_id)
+        self._message_id = None
 
     def billed(self, params: Json) -> None:
         usage = params.get("usage") or {}
@@ -112,6 +119,7 @@ class Stream:
         )
         self._message_id = None
         self._streamed.clear()
+        self.retries = 0
         # A step follows its calls' results, and in code mode their ids are not known until they run.
         if not self._calls:
             self.flush()

@@ -78,7 +78,16 @@ class Thread:
         server.inboxes[self._id] = self._put
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
-        params = {"threadId": self._id, "input": settings.user_input(prompt)}
+        error = await self._run(settings.user_input(prompt))
+        # Codex gives up at once on a 429 with no Retry-After. A turn with no input repeats the request.
+        while error:
+            self._stream.retrying(error)
+            await asyncio.sleep(0.1 * 2**self._stream.retries)
+            error = await self._run([])
+
+    async def _run(self, parts: list[Json]) -> TaskError | None:
+        """One of Codex's turns. Returns the model's fault, if that ended it."""
+        params: Json = {"threadId": self._id, "input": parts}
         self._turn = self._server.errand(self._request("turn/start", params))
         await asyncio.shield(self._turn)
         queue, stream = self._queue, self._stream
@@ -108,9 +117,10 @@ class Thread:
         await self._gate.settle()
         stream.flush()
         if error := params["turn"].get("error"):
-            raise fault(error)
+            return fault(error)
         if params["turn"]["status"] != "completed":
             raise TaskError("crashed", "Codex broke off the turn by itself; run the task again.")
+        return None
 
     async def close(self) -> None:
         try:

@@ -2,13 +2,14 @@
 
 import os
 import shutil
+from importlib.metadata import entry_points
 
 import pytest
 
 from code_agent import Allow, CodexAgent, create_agent
 from code_agent.testing import call, edit, patch, say, shell, write
 from code_agent.testing.steps import Call
-from code_agent_codex import patches, settings
+from code_agent_codex import lending, patches, settings
 
 both_modes = pytest.mark.parametrize("model", [None, "gpt-5.5"], ids=["code-mode", "direct"])
 
@@ -257,7 +258,11 @@ async def test_compaction_is_announced_and_billed(run, scripted_model):
 
 
 def test_the_wheels_programs_are_registered():
-    from importlib.metadata import entry_points
-
     found = {entry.name: entry.load()() for entry in entry_points(group="code_agent.programs")}
     assert shutil.which(found["rg"]) and shutil.which(found["bwrap"])
+
+
+def test_no_lent_tool_takes_a_name_that_codex_would_drop():
+    names = lending.lent_names(dict.fromkeys(["Bash", "shell", "wait", "a-b", "a_b", "mcp__x"]), patches=True)
+
+    assert list(names) == ["shell", "tool__shell", "tool__wait", "tool__a_b", "a_b", "tool__mcp__x"]

@@ -344,3 +344,11 @@ async def test_a_value_that_codex_refuses_fails_with_its_message(agent):
 
     assert result.error.code == "bad_request"
     assert "loud" in result.error.message
+
+
+async def test_a_rate_limit_that_codex_gives_up_on_is_retried(agent, scripted_model):
+    scripted_model.script(write("a", "x\n"), fail(429), say("ok"))
+    result = await agent.prompt("Go")
+
+    assert result.text == "ok"
+    assert scripted_model.ledger[2].text == scripted_model.ledger[1].text
