@@ -3,9 +3,10 @@
 import os
 import subprocess
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from code_agent.errors import TaskError
 
@@ -24,6 +25,9 @@ objectFormat = {algorithm}
 # These outrank every .gitattributes. `filter` needs no entry, as no driver is ever defined here.
 _ATTRIBUTES = b"\n* -text -ident !eol !working-tree-encoding !diff\n"
 _BACKGROUND_NICENESS = 10
+
+Wait = Callable[[], tuple[bytes, bytes]]
+"""Waits for a process, and returns its output and its warnings."""
 
 
 class Stopped(Exception):
@@ -50,46 +54,60 @@ class Processes:
             raise Stopped
 
     @contextmanager
-    def spawn(self, args: Iterable[str | bytes], env: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    def spawn(
+        self,
+        args: Iterable[str | bytes],
+        env: Mapping[str, str],
+        stdin: bytes = b"",
+        ok: tuple[int, ...] = (0,),
+    ) -> Iterator[Wait]:
         """Start git with `env` in place of the host's `GIT_*` variables."""
         self.check()
         host = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-        try:
-            process = subprocess.Popen(
-                ["git", *args],
-                env={**host, "LC_ALL": "C", **env},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                process_group=0,  # Out of reach of Ctrl-C, as a cancelled task still needs its diff.
-            )
-        except FileNotFoundError as error:
-            raise TaskError("internal", "Diffs need git, which is not on PATH. Install git.") from error
-        with process:
+        # Files, not pipes: each of a pipe's thousands of small reads would compete for the GIL.
+        with TemporaryFile() as source, TemporaryFile() as output, TemporaryFile() as warnings:
+            source.write(stdin)
+            source.seek(0)
             try:
-                with self._lock:
-                    self.check()
-                    self._running.add(process)
-                if self.background:
-                    with suppress(OSError):
-                        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _BACKGROUND_NICENESS
-                        os.setpriority(os.PRIO_PROCESS, process.pid, niceness)
-                yield process
-            finally:
-                with self._lock:
-                    self._running.discard(process)
-                process.kill()
+                process = subprocess.Popen(
+                    ["git", *args],
+                    env={**host, "LC_ALL": "C", **env},
+                    stdin=source,
+                    stdout=output,
+                    stderr=warnings,
+                    process_group=0,  # Out of reach of Ctrl-C, as a cancelled task still needs its diff.
+                )
+            except FileNotFoundError as error:
+                raise TaskError("internal", "Diffs need git, which is not on PATH. Install git.") from error
 
-    def collect(
-        self, process: subprocess.Popen[bytes], stdin: bytes = b"", *, ok: tuple[int, ...] = (0,)
-    ) -> tuple[bytes, bytes]:
-        """Wait for a process, and return its output and its warnings."""
-        output, warnings = process.communicate(stdin)
-        self.check()
-        if process.returncode not in ok:
-            words = warnings.decode(errors="replace").strip()[-2000:]
-            raise TaskError("internal", f"git failed with status {process.returncode}: {words}")
-        return output, warnings
+            def wait() -> tuple[bytes, bytes]:
+                status = process.wait()
+                self.check()
+                output.seek(0)
+                warnings.seek(0)
+                if status not in ok:
+                    words = warnings.read().decode(errors="replace").strip()[-2000:]
+                    raise TaskError("internal", f"git failed with status {status}: {words}")
+                return output.read(), warnings.read()
+
+            with process, self._own(process):
+                yield wait
+
+    @contextmanager
+    def _own(self, process: subprocess.Popen[bytes]) -> Iterator[None]:
+        try:
+            with self._lock:
+                self.check()
+                self._running.add(process)
+            if self.background:
+                with suppress(OSError):
+                    niceness = os.getpriority(os.PRIO_PROCESS, 0) + _BACKGROUND_NICENESS
+                    os.setpriority(os.PRIO_PROCESS, process.pid, niceness)
+            yield
+        finally:
+            with self._lock:
+                self._running.discard(process)
+            process.kill()
 
 
 class Git:
@@ -121,10 +139,9 @@ class Git:
             "XDG_CONFIG_HOME": str(path),
         }
 
-    @contextmanager
     def spawn(
-        self, *args: str | bytes, index: str = "index", borrow: Path | None = None
-    ) -> Iterator[subprocess.Popen[bytes]]:
+        self, *args: str | bytes, stdin: bytes = b"", index: str = "index", borrow: Path | None = None
+    ) -> AbstractContextManager[Wait]:
         """Start a command. `borrow` lends it a folder of objects.
 
         Only commands that write no object may borrow: the others touch the timestamps of the lender's files.
@@ -133,19 +150,18 @@ class Git:
         if borrow:
             escaped = str(borrow).replace("\\", "\\\\").replace('"', '\\"')
             env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{escaped}"'
-        with self.processes.spawn(["-C", str(self.cwd), *args], env) as process:
-            yield process
+        return self.processes.spawn(["-C", str(self.cwd), *args], env, stdin)
 
     def run(
         self, *args: str | bytes, stdin: bytes = b"", index: str = "index", borrow: Path | None = None
     ) -> bytes:
-        with self.spawn(*args, index=index, borrow=borrow) as process:
-            return self.processes.collect(process, stdin)[0]
+        with self.spawn(*args, stdin=stdin, index=index, borrow=borrow) as wait:
+            return wait()[0]
 
 
 def join(records: Iterable[bytes]) -> bytes:
     """Input for a command's `-z`."""
-    return b"".join(record + b"\0" for record in records)
+    return b"\0".join([*records, b""])
 
 
 def split(output: bytes) -> list[bytes]:

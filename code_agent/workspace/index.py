@@ -19,7 +19,7 @@ class Index:
 
     def __init__(self, survey: Survey) -> None:
         self._git, self._lender = survey.git, survey.repository.objects
-        stale = sorted({*survey.others, *self._misleading()} - {b""})
+        stale = sorted({*survey.others, *self._misleading(survey.filtered)} - {b""})
         # Last to first, as each removal moves the entries after it.
         remove = ("update-index", "--force-write-index", "--force-remove", "-z", "--stdin")
         self._git.run(*remove, stdin=join(reversed(stale)), borrow=self._lender)
@@ -32,28 +32,25 @@ class Index:
                 if attempt == _HASH_ATTEMPTS:
                     raise
 
-    def _misleading(self) -> list[bytes]:
+    def _misleading(self, filtered: bool) -> list[bytes]:
         """Entries that can look unchanged although their blob is not what is on disk."""
         listing = self._git.run("ls-files", "-z", "-v", "--stage", "--debug", borrow=self._lender)
-        entries = [match.groups() for match in _DEBUG_RECORD.finditer(listing)]
-        if len(entries) != listing.count(b"\0"):
+        paths, oids, sizes = [], [], []
+        for match in _DEBUG_RECORD.finditer(listing):
+            paths.append(match[3])
+            oids.append(match[2])
+            sizes.append(match[4] if match[1] == b"H" else None)  # Or else assume-unchanged or skip-worktree.
+        if len(paths) != listing.count(b"\0"):
             raise TaskError("internal", "Cannot read `git ls-files --debug`; report your version of git.")
-        if not entries:
-            return []
-        oids, paths = b"\n".join(entry[1] for entry in entries), join(entry[2] for entry in entries)
-        sizes = self._git.run(
-            "cat-file", "--buffer", "--batch-check=%(objectsize)", stdin=oids + b"\n", borrow=self._lender
-        ).splitlines()
-        filters = self._git.run("check-attr", "-z", "--stdin", "filter", stdin=paths, borrow=self._lender)
-        # A tag other than H is assume-unchanged or skip-worktree. Converting line ends, `ident` or an
-        # encoding changes the size, and a missing blob has none. A filter can do anything.
-        return [
-            path
-            for (tag, _, path, size), blob_size, driver in zip(
-                entries, sizes, split(filters)[2::3], strict=True
-            )
-            if tag != b"H" or size != blob_size or driver not in (b"unspecified", b"unset")
-        ]
+        # Converting line ends, `ident` or an encoding changes the size, and a missing blob has none.
+        measure = ("cat-file", "--buffer", "--batch-check=%(objectsize)")
+        blobs = self._git.run(*measure, stdin=b"\n".join([*oids, b""]), borrow=self._lender).splitlines()
+        found = [path for path, size, blob in zip(paths, sizes, blobs, strict=True) if size != blob]
+        if filtered:
+            ask = ("check-attr", "-z", "--stdin", "filter")
+            drivers = split(self._git.run(*ask, stdin=join(paths), borrow=self._lender))[2::3]
+            found += (path for path, driver in zip(paths, drivers, strict=True) if driver != b"unspecified")
+        return found
 
     def _hash(self, paths: Sequence[bytes], ignored: set[bytes]) -> None:
         disk, files = Disk(self._git.cwd), []

@@ -50,8 +50,8 @@ def open_repository(processes: Processes, top: Path) -> Repository:
     # Naming GIT_DIR skips git's ownership check, which guards against commands that `config` never runs.
     env = {name: os.environ[name] for name in _CONFIG_VARIABLES if name in os.environ}
     env["GIT_DIR"] = str(git_dir or os.devnull)
-    with processes.spawn(["config", "-z", "--type=path", "--get-regexp", _SETTINGS], env) as process:
-        output, _ = processes.collect(process, ok=(0, 1))
+    with processes.spawn(["config", "-z", "--type=path", "--get-regexp", _SETTINGS], env, ok=(0, 1)) as wait:
+        output, _ = wait()
     settings = dict(os.fsdecode(record).partition("\n")[::2] for record in split(output))
     defaults = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
     excludes = read_rules(top / settings.get("core.excludesfile", defaults / "ignore"))

@@ -98,9 +98,9 @@ class Snapshot:
 
     def _scan(self) -> Versions:
         listing = ("ls-files", "-z", "--others", f"--exclude-from={self._rules}")
-        with self._git.spawn(*listing, index="index" if self._index else "nested") as process:
+        with self._git.spawn(*listing, index="index" if self._index else "nested") as wait:
             touched = self._index.touched() if self._index else {}
-            others = split(self._git.processes.collect(process)[0])
+            others = split(wait()[0])
         if self._index:
             self._follow_indexed(self._index, touched)
             # Git does not list a repository that stands where the index has a file.

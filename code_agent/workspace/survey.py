@@ -30,6 +30,8 @@ class Survey:
     """Files, and folders with a final slash, that exist but are ignored or cannot be read."""
     rules: list[bytes] = field(default_factory=list)
     """Every ignore rule, rewritten to hold from the top of the outermost work tree."""
+    filtered: bool = False
+    """Whether any attribute may name a filter."""
 
 
 def survey(processes: Processes, root: Path, storage: Path) -> Survey:
@@ -47,8 +49,8 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
     found = Survey(repository.mirror(processes, Path(tempfile.mkdtemp(dir=storage)), root), repository)
     prefix = found.git.prefix
     # With no HEAD, status lists the whole index. Without the last option it runs git in each submodule.
-    with found.git.spawn(*_STATUS, "--ignore-submodules=dirty", ".", borrow=repository.objects) as process:
-        output, warnings = processes.collect(process)
+    with found.git.spawn(*_STATUS, "--ignore-submodules=dirty", ".", borrow=repository.objects) as wait:
+        output, warnings = wait()
     found.ignored.update(folder[len(prefix) :] for folder in _CLOSED_FOLDER.findall(warnings))
     submodules = set()
     for record in split(output):
@@ -62,14 +64,15 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
             if record.startswith(b" S", 4) and not record.startswith(b"?"):
                 submodules.add(path)
 
-    listed = (path for paths in (found.clean, found.others, found.ignored) for path in paths)
-    folders = {b"", *(parent + b"/" for parent in parents(prefix))}
-    folders.update(prefix + path.removesuffix(b".gitignore") for path in listed if _is_gitignore(path))
-    found.rules = _anchor(repository.excludes, base)
+    listed = [*found.clean, *found.others, *found.ignored]
+    dotfiles = [prefix + path for path in listed if path.endswith((b".gitignore", b".gitattributes"))]
+    folders = {b"", *(parent + b"/" for path in (prefix, *dotfiles) for parent in parents(path))}
+    found.rules, found.filtered = _anchor(repository.excludes, base), b"filter" in repository.attributes
     for folder in sorted(folders):
-        file = top / os.fsdecode(folder) / ".gitignore"
-        if not os.path.islink(file):
-            found.rules += _anchor(read_rules(file), base + folder)
+        here = top / os.fsdecode(folder)
+        found.filtered |= b"filter" in read_rules(here / ".gitattributes")
+        if not os.path.islink(here / ".gitignore"):
+            found.rules += _anchor(read_rules(here / ".gitignore"), base + folder)
 
     disk = Disk(root)
     for path in [path for path in found.others if _is_nested(disk, path, path in submodules)]:
@@ -80,10 +83,6 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
         # The outer repository's rules stop at the door.
         found.rules += [b"!/" + _escape(inner_base) + b"**", *inner.rules]
     return found
-
-
-def _is_gitignore(path: bytes) -> bool:
-    return path == b".gitignore" or path.endswith(b"/.gitignore")
 
 
 def _is_nested(disk: Disk, path: bytes, submodule: bool) -> bool:
