@@ -1,0 +1,63 @@
+"""The `code-agent` command.
+
+A subcommand is a module with `add_arguments(parser)` and `main(args)`, and an entry in `_COMMANDS`.
+It imports what is heavy inside `main`, so that `--help` answers at once.
+"""
+
+import argparse
+import signal
+from collections.abc import Sequence
+from importlib import import_module
+
+from code_agent.cli import exits
+from code_agent.cli.screen import OutputLost, note
+from code_agent.errors import ConfigError, UnsupportedError
+
+_COMMANDS = {
+    "run": "run one task",
+    "doctor": "check the adapters, credentials, tools and sandbox",
+    "demo": "watch each adapter fix a failing test, with a scripted model and no key",
+}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("code-agent", version("code-agent-sdk"))
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "code-agent", description="Run coding tasks on Claude Code, Codex or the native loop."
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        command.set_defaults(main=module.main)
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and give its exit code."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        args = _parser().parse_args(argv)
+        code: int = args.main(args)
+    except KeyboardInterrupt:
+        return exits.INTERRUPTED
+    except (ConfigError, UnsupportedError) as error:
+        from code_agent.cli.advice import in_flags
+
+        note(f"code-agent: {in_flags(str(error))}")
+        return exits.BAD_INPUT
+    except OutputLost as error:
+        if isinstance(error.__cause__, BrokenPipeError):
+            return exits.PIPE_CLOSED
+        note(f"code-agent: cannot write the output: {error}.")
+        return exits.FAILED
+    return code

@@ -1,0 +1,140 @@
+"""A task's events and its result, as text for people."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, assert_never
+
+from code_agent.cli.screen import Span, escaped
+from code_agent.events import Event, StatusEvent, ToolCallEvent, ToolResultEvent
+from code_agent.permissions.calls import path_argument
+from code_agent.result import Result
+
+_CALL_WIDTH = 300
+_OUTPUT_LINES = 6
+_DIFF_LINES = 200
+_TICKS = {"pending": " ", "in_progress": "~", "completed": "x"}
+_OUTCOMES = {"completed": "bold green", "failed": "bold red", "cancelled": "bold yellow"}
+
+
+def diff_style(line: str) -> str:
+    return {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")
+
+
+class Transcript:
+    """Give it one task's events in order."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = os.path.join(os.path.realpath(os.path.expanduser(workspace)), "")
+        self._speaking: tuple[str, str] | None = None
+        self._mid_line = False
+        self._calls: dict[str, str] = {}
+        self._latest_call = ""
+        self._fault = ""
+
+    def spans(self, event: Event) -> Iterator[Span]:
+        if event.type == "token" or event.type == "reasoning":
+            if self._speaking != (event.type, event.message_id):
+                yield from self.end_line()
+                self._speaking = (event.type, event.message_id)
+            if event.content:
+                self._mid_line = not event.content.endswith("\n")
+                yield event.content, "dim italic" if event.type == "reasoning" else ""
+            return
+        lines = list(self._lines(event))
+        if lines or (event.type == "status" and event.phase in (*_OUTCOMES, "awaiting_approval")):
+            yield from self.end_line()
+        for text, style in lines:
+            yield ("    " if event.parent_call_id else "") + text, style
+            yield "\n", ""
+
+    def end_line(self) -> Iterator[Span]:
+        if self._mid_line:
+            self._mid_line = False
+            yield "\n", ""
+
+    def _lines(self, event: Event) -> Iterator[Span]:
+        match event.type:
+            case "tool_call":
+                self._latest_call = event.call_id
+                self._calls[event.call_id] = self._headline(event)
+                yield f"> {self._calls[event.call_id]}", "bold blue"
+            case "tool_result":
+                yield from self._outcome(event)
+            case "file_write":
+                source = f"{event.old_path} -> " if event.old_path else ""
+                yield escaped(f"  {event.change} {source}{event.path}"), "bold"
+            case "diff":
+                _, found, body = event.diff.partition("\n@@")
+                lines = f"@@{body}".removesuffix("\n").split("\n") if found else []
+                yield from ((f"  {line}", diff_style(line)) for line in lines[:_DIFF_LINES])
+                if event.truncated or len(lines) > _DIFF_LINES:
+                    yield f"  ... cut here; in all +{event.added} -{event.removed}", "dim"
+            case "todo":
+                yield from ((f"  [{_TICKS[it.status]}] {escaped(it.content)}", "") for it in event.todos)
+            case "error":
+                self._fault = event.message
+            case "status":
+                yield from self._phase(event)
+            case "metric" | "token" | "reasoning":
+                pass
+            case _:
+                assert_never(event)
+
+    def _phase(self, event: StatusEvent) -> Iterator[Span]:
+        if event.phase in ("queued", "retrying", "compacting", "switching"):
+            detail = self._fault if event.phase == "retrying" else event.detail
+            yield _cut(escaped(f"[{event.phase}] {detail}".strip())), "yellow"
+
+    def _headline(self, call: ToolCallEvent) -> str:
+        keys = ("command", "pattern", "url", "query", path_argument(call.name) or "")
+        words = [str(call.input[key]) for key in keys if key in call.input]
+        if path_argument(call.name):
+            words = [f"{word}/".removeprefix(self._workspace)[:-1] or "." for word in words]
+        return _cut(escaped(" ".join([call.name, *(words or _other_arguments(call.name, call.input))])))
+
+    def _outcome(self, result: ToolResultEvent) -> Iterator[Span]:
+        headline = self._calls.pop(result.call_id, result.name)
+        # What a file tool did shows in its diff, and what it read is for the model.
+        if not result.is_error and (path_argument(result.name) or result.name == "TodoWrite"):
+            return
+        lines = result.output.strip().splitlines()
+        if lines and result.call_id != self._latest_call:
+            yield f"< {headline}", "blue"
+        style = "yellow" if result.denied else "red" if result.is_error else "dim"
+        if len(lines) > _OUTPUT_LINES + 1:
+            yield f"  | ... {len(lines) - _OUTPUT_LINES} earlier lines", "dim"
+            lines = lines[-_OUTPUT_LINES:]
+        yield from ((f"  | {_cut(line)}".rstrip(), style) for line in lines)
+
+
+def summary(result: Result) -> Iterator[Span]:
+    """The net change, and a closing line of time, tokens and cost."""
+    yield "\n", ""
+    for file in result.files:
+        yield escaped(f"{file.change} {f'{file.old_path} -> ' if file.old_path else ''}{file.path}"), ""
+        if file.binary:
+            yield " (binary)", "dim"
+        else:
+            yield from [(f" +{file.added}", "green"), (f" -{file.removed}", "red")]
+        yield "\n", ""
+    usage, count = result.usage, len(result.files)
+    cached = f" ({usage.cached_input_tokens:,} cached)" if usage.cached_input_tokens else ""
+    facts = [
+        f"{count or 'no'} file{'' if count == 1 else 's'} changed",
+        f"{usage.input_tokens:,} tokens in{cached}",
+        f"{usage.output_tokens:,} out",
+        "cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}",
+    ]
+    yield result.status.capitalize(), _OUTCOMES[result.status]
+    yield f" after {result.duration_s:.1f} s on {result.adapter}: {', '.join(facts)}", "dim"
+    yield "\n", ""
+
+
+def _other_arguments(tool: str, arguments: Mapping[str, Any]) -> list[str]:
+    return [json.dumps(arguments, ensure_ascii=False)] if arguments and tool != "TodoWrite" else []
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _CALL_WIDTH else f"{text[:_CALL_WIDTH]}..."

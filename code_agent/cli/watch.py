@@ -1,0 +1,84 @@
+"""Runs one task in the foreground: shows its events, puts its questions, and stops it on a signal."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from code_agent.agent import Agent
+from code_agent.cli import exits
+from code_agent.cli.approval import Approver
+from code_agent.cli.screen import Screen, Span
+from code_agent.events import Event, event_json
+from code_agent.result import Result
+from code_agent.task import Task
+
+Render = Callable[[Event], Iterable[Span]]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def as_json(event: Event) -> Iterator[Span]:
+    yield event_json().dump_json(event, ensure_ascii=True).decode() + "\n", ""
+
+
+def watch(
+    agent: Agent, prompt: str, screen: Screen, render: Render, *, ask: bool = False, **options: Any
+) -> Result:
+    """Run the task and close the agent. With `ask`, the person at the terminal approves calls."""
+
+    async def work() -> Result:
+        approver = Approver() if ask else None
+        if approver:
+            options["on_approval"] = approver.approve
+        async with agent:
+            task = await agent.run(prompt, **options)
+            with _cancelled_by_signals(task):
+                await _follow(task, screen, render, approver)
+                return await task.wait()
+
+    # Until there is a task, both signals raise KeyboardInterrupt.
+    return asyncio.run(work())
+
+
+async def _follow(task: Task, screen: Screen, render: Render, approver: Approver | None) -> None:
+    def show(events: list[Event]) -> None:
+        screen.show(span for event in events for span in render(event))
+
+    seen = 0
+    while await task.stream.beyond(seen):
+        batch, question = [], False
+        for event in task.stream.events[seen : seen + 5000]:
+            batch.append(event)
+            if question := event.type == "status" and event.phase == "awaiting_approval":
+                break
+        seen += len(batch)
+        # In a thread, so that a slow reader holds up neither the task nor Ctrl-C.
+        await asyncio.to_thread(show, batch)
+        if question and approver:
+            await approver.ask()
+
+
+@contextmanager
+def _cancelled_by_signals(task: Task) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    first: list[tuple[float, asyncio.Task[Result]]] = []
+
+    def interrupt() -> None:
+        if not first:
+            first.append((time.monotonic(), loop.create_task(task.cancel())))
+        # A wrapper such as `timeout` delivers one signal twice. A later one means "now"; the lifeline tidies.
+        elif time.monotonic() - first[0][0] > 1:
+            os._exit(exits.INTERRUPTED)
+
+    for each in _SIGNALS:
+        loop.add_signal_handler(each, interrupt)
+    try:
+        yield
+    finally:
+        for each in _SIGNALS:
+            loop.remove_signal_handler(each)
+            signal.signal(each, signal.default_int_handler)
