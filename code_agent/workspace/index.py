@@ -12,6 +12,8 @@ from code_agent.workspace.survey import Survey
 
 _DEBUG_RECORD = re.compile(rb"(\S) \d+ (\w+) \d\t([^\0]+)\0.*\n.*\n.*\n.*\n  size: (\d+).*\n")
 _HASH_ATTEMPTS = 3
+# A pack is far quicker to write and to delete than a file for each blob, but git fills one in quadratic time.
+_PACK_FROM, _BATCH = 200, 5000
 
 
 class Index:
@@ -64,9 +66,15 @@ class Index:
                         ignored.add(path)
             except PermissionError:
                 ignored.add(path)
-        if files:
-            add = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
-            self._git.run("-c", "core.looseCompression=0", *add, stdin=join(files))
+        add = ["-c", "core.compression=0", "update-index", "--add", "--remove", "--replace", "-z", "--stdin"]
+        if len(files) > _PACK_FROM and self._can_pack():
+            add[:0] = ["-c", "core.bigFileThreshold=0"]
+        for start in range(0, len(files), _BATCH):
+            self._git.run(*add, stdin=join(files[start : start + _BATCH]))
+
+    def _can_pack(self) -> bool:
+        """Whether update-index puts all its "big" files in one pack, and not each in its own."""
+        return [int(number) for number in re.findall(rb"\d+", self._git.run("version"))] >= [2, 39]
 
     def entries(self, paths: Collection[bytes]) -> dict[bytes, Entry]:
         """The starting version of those of `paths` that had one."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from code_agent.errors import TaskError
+from code_agent.workspace import index
 
 pytestmark = pytest.mark.usefixtures("baseline")
 FILES = {"a": "one\ntwo\n", "sub/b": "three\n", "sub/deep/c": b"\0four"}
@@ -39,6 +40,12 @@ async def test_no_repository(folder):
     assert not (folder / ".git").exists()
 
 
+async def test_no_repository_and_many_files(folder, monkeypatch):
+    monkeypatch.setattr(index, "_BATCH", 150)
+    folder.write({f"many/{number}": f"{number % 300}" for number in range(400)})
+    await check_usual_edit(folder.write(FILES))
+
+
 async def test_no_commit(folder):
     await check_usual_edit(folder.init().write(FILES))
 
@@ -59,7 +66,10 @@ async def test_subfolder(folder):
     work = folder.commit({**FILES, ".gitignore": "/sub/skip\n"}).age().sub("sub")
     edit = append(folder, "a", "sub/b", "sub/sub/new", "subway")
     assert await work.round_trip(edit) == {"b": "modified", "sub/new": "added"}
-    assert (await work.track(append(work, "skip"))).files == []
+    changes = await work.track(append(work, "skip", "b"))
+    assert [file.path for file in changes.files] == ["b"]
+    folder.git("apply", "--reverse", "--directory=sub", stdin=changes.patch)
+    assert (work / "b").read_text() == FILES["sub/b"]
 
 
 @pytest.mark.parametrize("rule", ["*", "sub/", "/sub/deep"])
