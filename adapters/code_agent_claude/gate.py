@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from io import BytesIO
 from typing import Any, cast
 
 from claude_agent_sdk import HookMatcher, PermissionResultAllow, PermissionResultDeny, ToolPermissionContext
@@ -12,6 +13,7 @@ from mcp.types import CallToolRequestParams, CallToolResult, ImageContent, ListT
 
 from code_agent.adapter import Host, Setup
 from code_agent.errors import TaskError
+from code_agent.permissions.calls import Call
 from code_agent.permissions.hooks import TOOL_EVENTS, Hook
 from code_agent.tools.tool import ToolOutput
 from code_agent_claude.calls import CallQueue, canonical
@@ -33,21 +35,23 @@ class Gate:
     ) -> None:
         self._setup, self._host, self._queue, self._shell, self._fail = setup, host, queue, shell, fail
         self._lent = dict.fromkeys(lent_tools(setup))
-        self._taken: set[str] = set()
+        self._taken: dict[str, Call] = {}
         """Calls that the core knows of, until their result is in the stream."""
 
     def options(self) -> dict[str, Any]:
         """The fields of ClaudeAgentOptions that attach it."""
+        # After a hook on the lent Edit, the model would be told that the hook changed the file.
+        after = HookMatcher("^(?!Edit$)", [cast(Any, self._after)], FOREVER)
         hooks: dict[str, list[HookMatcher]] = {
             # A hook that fails lets the call through, unless it is marked so.
             "PreToolUse": [HookMatcher(hooks=[cast(Any, self._before)], on_failure="block")],
-            "PostToolUse": [HookMatcher(hooks=[cast(Any, self._after)], timeout=FOREVER)],
-            "PostToolUseFailure": [HookMatcher(hooks=[cast(Any, self._after)], timeout=FOREVER)],
+            "PostToolUse": [after],
+            "PostToolUseFailure": [after],
         }
         for event, theirs in self._setup.hooks.items():
             if event not in TOOL_EVENTS:
                 hooks.setdefault(event, []).extend(
-                    HookMatcher(hook.matcher, [cast(Any, partial(_relay, hook))], hook.timeout)
+                    HookMatcher(hook.matcher, [cast(Any, partial(self._relay, hook))], hook.timeout)
                     for hook in theirs
                 )
         server = Server(SERVER, on_list_tools=self._list, on_call_tool=self._run)
@@ -66,7 +70,7 @@ class Gate:
         if is_error and call_id not in self._taken:
             self._queue.refuse(call_id, text)
             return
-        self._taken.discard(call_id)
+        self._taken.pop(call_id, None)
         await self._host.finish(call_id, text, is_error=is_error)
         self._queue.end(call_id)
 
@@ -83,11 +87,13 @@ class Gate:
         spoken = await self._queue.turn(context.tool_use_id or "")
         if spoken is None:
             return PermissionResultDeny(message=_ABANDONED)
-        self._taken.add(spoken.id)
-        for key in arguments.keys() & spoken.input.keys() & {"content", "new_string"}:
-            # Claude Code strips the spaces at the ends of the lines that the model writes.
-            if str(spoken.input[key]).split() == arguments[key].split():
-                arguments = {**arguments, key: str(spoken.input[key])}
+        self._taken[spoken.id] = spoken
+        # Claude Code strips the spaces at the ends of the lines that the model writes.
+        if (
+            name == "Write"
+            and (text := str(spoken.input.get("content"))).split() == arguments["content"].split()
+        ):
+            arguments = {**arguments, "content": text}
         decision = await self._host.decide(canonical(spoken.id, name, arguments))
         if not decision.allowed:
             return PermissionResultDeny(message=decision.reason)
@@ -103,15 +109,9 @@ class Gate:
             return {}
         answer: dict[str, Any] = {"hookEventName": payload["hook_event_name"]}
         try:
-            if (
-                name == "Bash"
-                and isinstance(response, dict)
-                and (path := response.get("persistedOutputPath"))
-            ):
-                # The model would see the first 2 KB, and the name of a file that it may not read.
-                response = {key: value for key, value in response.items() if not key.startswith("persisted")}
-                response["stdout"] = await asyncio.to_thread(_both_ends, path)
-                answer["updatedToolOutput"] = response
+            # The model would see the first 2 KB, and the name of a file that it may not read.
+            if name == "Bash" and isinstance(response, dict) and _too_long(response):
+                response = answer["updatedToolOutput"] = await asyncio.to_thread(_both_ends, response)
             failed = "error" in payload
             output = payload["error"] if failed else _describe(name, response)
             if note := await self._host.finish(call_id, output, is_error=failed):
@@ -119,6 +119,11 @@ class Gate:
         except TaskError as error:
             self._fail(error)
         return {"hookSpecificOutput": answer}
+
+    async def _relay(self, hook: Hook, payload: Json, call_id: str | None, context: object) -> Json:
+        if call := self._taken.get(call_id or ""):  # a command would show as its token
+            payload = {**payload, "tool_input": dict(call.input)}
+        return await hook(payload, call_id)
 
     async def _list(self, context: object, params: object) -> ListToolsResult:
         # Without this, a result over 50,000 characters is replaced by the name of a private file.
@@ -133,19 +138,16 @@ class Gate:
     async def _run(self, context: object, params: CallToolRequestParams) -> CallToolResult:
         call_id = str(cast(Json, params.meta or {})["claudecode/toolUseId"])
         output = ToolOutput(_ABANDONED, is_error=True)
-        if await self._queue.turn(call_id):
-            self._taken.add(call_id)
+        if spoken := await self._queue.turn(call_id):
+            self._taken[call_id] = spoken
             try:
-                output = await self._host.call_tool(params.name, params.arguments or {}, call_id=call_id)
+                # Not `params.arguments`: Claude Code rewrites those of a tool that has the name of one of its own.
+                output = await self._host.call_tool(params.name, spoken.input, call_id=call_id)
             except TaskError as error:
                 self._fail(error)
         images = (ImageContent(data=image.base64, mime_type=image.media_type) for image in output.images)
         text = output.text.encode(errors="replace").decode()  # a lone surrogate cannot be serialised
         return CallToolResult(content=[TextContent(text=text), *images], is_error=output.is_error)
-
-
-async def _relay(hook: Hook, payload: Json, call_id: str | None, context: object) -> Json:
-    return await hook(payload, call_id)
 
 
 def _describe(name: str, response: Any) -> str:
@@ -162,8 +164,8 @@ def _describe(name: str, response: Any) -> str:
                 if kind == "file_unchanged"
                 else f"[{kind}]"
             )
-        case "Write" | "Edit" | "NotebookEdit", {"filePath": path} | {"notebook_path": path}:
-            return f"{'Wrote' if name == 'Write' else 'Edited'} {path}"
+        case "Write", {"filePath": path}:
+            return f"Wrote {path}"
     return _text(response)
 
 
@@ -173,10 +175,16 @@ def _text(content: Any) -> str:
     return str(content or "")
 
 
-def _both_ends(path: str) -> str:
-    with open(path, "rb") as file:
+def _too_long(response: Json) -> bool:
+    return "persistedOutputPath" in response or len(response["stdout"]) > 2 * _KEPT_BYTES
+
+
+def _both_ends(response: Json) -> Json:
+    path = response.get("persistedOutputPath")
+    with open(path, "rb") if path else BytesIO(response["stdout"].encode(errors="replace")) as file:
         data = file.read(_KEPT_BYTES)
-        if (skipped := os.fstat(file.fileno()).st_size - 2 * _KEPT_BYTES) > 0:
-            file.seek(skipped, os.SEEK_CUR)
-            data += b"\n[%d bytes left out]\n" % skipped
-        return (data + file.read(_KEPT_BYTES)).decode(errors="replace")
+        skipped = max(0, file.seek(0, os.SEEK_END) - 2 * _KEPT_BYTES)
+        file.seek(len(data) + skipped)
+        data += (b"\n[%d bytes left out]\n" % skipped if skipped else b"") + file.read(_KEPT_BYTES)
+    rest = {key: value for key, value in response.items() if not key.startswith("persisted")}
+    return rest | {"stdout": data.decode(errors="replace")}

@@ -19,12 +19,15 @@ SERVER = "code_agent"
 FOREVER = 2_000_000
 """Seconds. Its milliseconds still fit a JavaScript timer."""
 
-_OWN = ("Read", "Write", "Edit", "NotebookEdit", "Bash")
+# Its own Edit says whether `old_string` is in a file before the gate is asked, which gives away a denied file.
+# Its own NotebookEdit refuses a notebook that was read with the lent NotebookRead.
+_OWN = ("Read", "Write", "Bash")
 # Claude Code's Bash cannot start a background command here, so these would have nothing to act on.
 _LEFT_OUT = ("BashOutput", "KillShell")
 _SHELL_TERMS = (
     "Every Bash command starts in the primary working directory: `cd` does not carry to the next call."
 )
+_BUDGETS = {"low": 2_000, "medium": 10_000, "high": 31_999}
 
 _INHERITED = {
     *("HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ"),
@@ -52,6 +55,8 @@ _FIXED = {
     "CLAUDE_CODE_DISABLE_IN_PROCESS_SHELL_READS": "1",
     # It would deny some uses of rm while a person is still deciding.
     "CLAUDE_CODE_DISABLE_DANGEROUS_RM_TIMEOUT": "1",
+    # It takes the "end" of a failed command's output from this many first bytes; this is its maximum.
+    "BASH_MAX_OUTPUT_LENGTH": "150000",
     # Lent tools keep their names, are in the first request, and take the time and room that they need.
     "CLAUDE_AGENT_SDK_MCP_NO_PREFIX": "1",
     "ENABLE_TOOL_SEARCH": "false",
@@ -143,7 +148,9 @@ def _reasoning(setup: Setup) -> dict[str, Any]:
     if setup.reasoning == "off":
         fields["thinking"] = {"type": "disabled"}
     elif setup.reasoning:
-        fields.update(effort=setup.reasoning, thinking={"type": "adaptive", "display": "summarized"})
+        # A model takes the one of effort and budget that it knows.
+        thinking = {"type": "enabled", "budget_tokens": _BUDGETS[setup.reasoning], "display": "summarized"}
+        fields.update(effort=setup.reasoning, thinking=thinking)
     if "max_thinking_tokens" in setup.own:  # the SDK ignores it beside `thinking`
         fields.pop("thinking", None)
     return fields

@@ -10,9 +10,10 @@ from pydantic.alias_generators import to_snake
 from code_agent.adapter import Overrides
 from code_agent.callbacks import invoke
 from code_agent.errors import ConfigError, unknown
-from code_agent.options import Mode, Section
+from code_agent.options import Mode
 from code_agent.permissions.calls import Allow, Call, Deny
 from code_agent.permissions.hooks import TOOL_EVENTS, parse_hooks
+from code_agent.section import Section
 
 _WHERE = "vendor.anthropic"
 _MODES: dict[str, tuple[Mode, Literal["approver", "guard", "deny"]]] = {

@@ -31,8 +31,10 @@ class _Reply:
     usage: dict[str, int] = field(default_factory=dict)
     streamed: bool = True
     open: bool = False
-    arguments: list[str] = field(default_factory=list)
-    """The latest call's JSON in pieces, as the model wrote it."""
+    arguments: dict[str, list[str]] = field(default_factory=dict)
+    """Each call's JSON in pieces, as the model wrote it."""
+    pieces: list[str] = field(default_factory=list)
+    """Those of the call that is arriving."""
 
     def count(self, usage: Json | None) -> None:
         self.usage.update({key: value for key, value in (usage or {}).items() if key in _COUNTS and value})
@@ -53,11 +55,11 @@ class Stream:
         kind, reply = event.get("type"), self._reply
         if kind == "content_block_delta":
             if "partial_json" in event["delta"]:
-                reply.arguments.append(event["delta"]["partial_json"])
+                reply.pieces.append(event["delta"]["partial_json"])
             else:
                 self._say(event["delta"])
         elif kind == "content_block_start":
-            reply.arguments.clear()
+            reply.pieces = reply.arguments[event["content_block"].get("id", "")] = []
         elif kind == "message_start":
             self._begin(event["message"], streamed=True)
         # Claude Code closes a broken stream with events of its own making, which have no stop reason.
@@ -77,7 +79,7 @@ class Stream:
             if block.get("type") == "tool_use":
                 arguments = block["input"]
                 with suppress(ValueError, TypeError):
-                    arguments = {**json.loads("".join(self._reply.arguments))}
+                    arguments = {**json.loads("".join(self._reply.arguments.pop(block["id"], ())))}
                 self._queue.hold(canonical(block["id"], block["name"], arguments))
             elif not self._reply.streamed:
                 self._say(block)
