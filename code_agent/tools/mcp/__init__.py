@@ -1,0 +1,1 @@
+"""The MCP bridge: the caller's servers, as tools."""
