@@ -141,7 +141,7 @@ class Gate:
         if spoken := await self._queue.turn(call_id):
             self._taken[call_id] = spoken
             try:
-                # Not `params.arguments`: Claude Code rewrites those of a tool that has the name of one of its own.
+                # Not `params.arguments`: Claude Code rewrites those of a tool named like one of its own.
                 output = await self._host.call_tool(params.name, spoken.input, call_id=call_id)
             except TaskError as error:
                 self._fail(error)

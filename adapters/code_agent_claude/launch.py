@@ -19,7 +19,7 @@ SERVER = "code_agent"
 FOREVER = 2_000_000
 """Seconds. Its milliseconds still fit a JavaScript timer."""
 
-# Its own Edit says whether `old_string` is in a file before the gate is asked, which gives away a denied file.
+# Its own Edit says whether `old_string` is in a file before the gate is asked, even in a denied file.
 # Its own NotebookEdit refuses a notebook that was read with the lent NotebookRead.
 _OWN = ("Read", "Write", "Bash")
 # Claude Code's Bash cannot start a background command here, so these would have nothing to act on.

@@ -267,7 +267,8 @@ async def test_a_login_is_used_and_nothing_else_of_the_users(run, monkeypatch, t
 
 async def test_an_expired_login_is_refreshed_in_place(run, proxy, monkeypatch, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=DNS:platform.claude.com"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    request += " subjectAltName=DNS:platform.claude.com"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     proxy.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     proxy.tls.load_cert_chain(certificate, key)
