@@ -19,16 +19,19 @@ log = logging.getLogger("code_agent")
 Choice = Adapter | str | os.PathLike[str] | Mapping[str, Any]
 
 _AGENT_KEYS = {"max_concurrency": "max_concurrency", "maxConcurrency": "max_concurrency"}
+_ONE_VENDORS = {"api_key", "apiKey", "base_url", "baseUrl", "model", "binary"}
+"""What a config's own adapter keeps to itself when the caller names another."""
 
 
 def create_agent(choice: Choice | None = None, /, **defaults: Any) -> Agent:
     """Make an agent from an adapter, its name, a mapping such as `{"adapter": "codex"}`, or a config file.
 
     With nothing, it takes the file in `CODE_AGENT_CONFIG`, else the one in the user's config folder, else
-    the first adapter that has credentials. `defaults` are run options, and `max_concurrency`.
+    the first adapter that has credentials. `defaults` are run options, `max_concurrency`, and `adapter`
+    to use a config with another adapter than its own.
     """
     if choice is None:
-        choice = defaults.pop("adapter", None) or user_config() or {}
+        choice = user_config() or {}
     if isinstance(choice, str) and Path(choice).suffix.lower() not in FORMATS:
         choice = {"adapter": choice}
     if isinstance(choice, str | os.PathLike):
@@ -65,10 +68,14 @@ def _agent_spelling(options: Mapping[str, Any]) -> dict[str, Any]:
 def _from_mapping(mapping: Mapping[str, Any], defaults: Mapping[str, Any]) -> Agent:
     options, defaults = _agent_spelling(mapping), _agent_spelling(defaults)
     defaults = {key: options.pop(key) for key in {*_AGENT_KEYS.values()} & options.keys()} | defaults
-    if name := defaults.pop("adapter", None) or options.get("adapter"):
-        options.pop("adapter", None)
+    written = options.pop("adapter", None)
+    if name := defaults.pop("adapter", None) or written:
+        if written and written != name:
+            options = {key: value for key, value in options.items() if key not in _ONE_VENDORS}
         return Agent(adapter_class(str(name).strip())(**options), **defaults)
     level = parse_options({key: value for key, value in defaults.items() if key not in _AGENT_KEYS})
+    if level.api_key or parse_options(options).api_key:
+        raise ConfigError("With api_key, name the adapter too, so that the key goes to the right vendor.")
     adapters = sorted(
         (adapter_class(name)(**options) for name in adapter_names()), key=lambda it: it.capabilities.fallback
     )

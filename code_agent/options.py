@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, PositiveFloat, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, PositiveFloat, SecretStr, ValidationError
 from pydantic.alias_generators import to_camel
 
 from code_agent.errors import ConfigError, unknown
@@ -40,6 +40,13 @@ def _variables(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _named(path: object) -> object:
+    if path == "":  # as from an unset variable; it would mean the current folder
+        raise ValueError("the path is empty")
+    return path
+
+
+Folder = Annotated[Path, BeforeValidator(_named)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 
 
@@ -68,8 +75,8 @@ class Replace(Section):
 class Options(Section):
     """Every option of `Agent.run`. An adapter or an agent takes the same ones as defaults."""
 
-    repo_path: Path = Path()
-    additional_directories: list[Path] = []
+    repo_path: Folder = Path()
+    additional_directories: list[Folder] = []
     env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
 
     model: str | None = None

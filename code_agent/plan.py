@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from code_agent.adapter import Adapter, Credentials, Overrides
 from code_agent.errors import ConfigError, UnsupportedError

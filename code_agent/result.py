@@ -8,6 +8,7 @@ from typing import Any
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.events import Outcome, Todo
 from code_agent.workspace.changes import FileChange
+from code_agent.workspace.turns import Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,4 +91,10 @@ class Result:
         """Take the change back, all or nothing. Raises ConflictError rather than overwrite a later edit."""
         from code_agent.workspace.undo import undo
 
-        await undo(self.repo_path, self.patch)
+        # In turn, or a task that is running there would report the undoing as its own change.
+        turn = Turn([self.repo_path])
+        try:
+            await turn.wait()
+            await undo(self.repo_path, self.patch)
+        finally:
+            turn.release()

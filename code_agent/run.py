@@ -139,7 +139,7 @@ class Run:
             **options.env,
             processes.MARKER: processes.marker(self.task_id),
         }
-        self.sandbox = Sandbox(policy, plan.wrap, scratch, env)
+        self.sandbox = Sandbox(policy, plan.wrap, scratch, env, options.env)
         own = options.system_prompt
         others = ", ".join(map(str, policy.folders[1:]))
         instructions = [

@@ -1,6 +1,5 @@
 """Judges a call by the rules and the mode. It runs nothing and asks nobody."""
 
-import glob
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +11,7 @@ from code_agent.options import Mode, ToolRules
 from code_agent.permissions import shell
 from code_agent.permissions.calls import BUILT_IN, ESCALATE, HARMLESS, WEB, WRITERS, path_argument
 from code_agent.permissions.protected import RUNS_LATER, credential_stores
-from code_agent.permissions.rules import CommandPattern, Rule, parse_rule
+from code_agent.permissions.rules import CommandPattern, Rule, exact_rule, parse_rule
 
 Reach = Literal["sandbox", "git", "anywhere"]
 """What a command may touch: what the mode says; that and the repository; or all but the path denials."""
@@ -85,7 +84,7 @@ class Policy:
         if denial := self.switched_off(tool):
             return Verdict(denial)
         if tool == "Bash":
-            verdict = self._command(arguments["command"], leaves=bool(arguments.get(ESCALATE)))
+            verdict = self._command(arguments)
         elif key := path_argument(tool):
             verdict = self._file(tool, arguments[key])
         else:
@@ -140,7 +139,7 @@ class Policy:
         if writes and ".git" in names:
             return Verdict(f".git is read-only in {self.mode} mode.")
         guarded = self._guarded(real, names) if writes else None
-        exact = f"{'Edit' if writes else 'Read'}(/{glob.escape(real)})"
+        exact = exact_rule("Edit" if writes else "Read", real)
         approving = permitting(self.auto_approve)
         if guarded:
             if not any(guarded in rule.text for rule in approving):
@@ -159,7 +158,8 @@ class Policy:
                 return name
         return None
 
-    def _command(self, text: str, *, leaves: bool) -> Verdict:
+    def _command(self, arguments: Mapping[str, Any]) -> Verdict:
+        text, leaves = arguments["command"], bool(arguments.get(ESCALATE))
         line = shell.parse(text)
         possible = line.commands + line.wrapped
         if not all(_has_bare(each, "Bash") or _every_part(each, line) for each in self.allow):
@@ -180,7 +180,8 @@ class Policy:
             if leaves and self.path_denials:
                 questions.append(Question("it asks to leave the sandbox", text))
             return Verdict(questions=tuple(questions), reach="anywhere")
-        if _every_part(self.auto_approve, line):
+        workdir = os.path.realpath(self.folders[0] / str(arguments.get("workdir") or ""))
+        if _every_part(self.auto_approve, line) and any(_within(workdir, each) for each in self.folders):
             uses_git = any(words[0] == "git" for words in line.commands)
             reach: Reach = "anywhere" if leaves else "git" if uses_git else "sandbox"
             if not _cleans_ignored(possible) or any("clean" in rule.text for rule in self.auto_approve):

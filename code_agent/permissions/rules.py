@@ -1,5 +1,6 @@
 """The rule language: a tool, a wildcard, a command or a path."""
 
+import difflib
 import fnmatch
 import glob
 import os
@@ -108,7 +109,9 @@ def _gitignore(pattern: str) -> re.Pattern[str]:
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
     # For git, `a/*` also takes what lies in the folders that it matches.
-    regex, _ = GitIgnoreSpecPattern.pattern_to_regex(re.sub(r"/\*$", "/**", pattern))
+    pattern = re.sub(r"/\*$", "/**", pattern)
+    # And `a/**/` takes the folders in `a`, not its files.
+    regex, _ = GitIgnoreSpecPattern.pattern_to_regex(re.sub(r"(^|/)\*\*/$", r"\1**/*/", pattern))
     if regex is None:
         raise ValueError("it is not a gitignore pattern")
     return re.compile(regex, re.DOTALL)
@@ -141,24 +144,39 @@ class Anchor:
 
 
 def _anchors(pattern: str, folders: Sequence[Path]) -> Iterator[Anchor]:
-    def anchor(folder: str | Path, rest: str) -> Anchor:
-        return Anchor(os.path.join(folder, ""), rest, _gitignore(rest))
-
     if pattern.startswith("!"):
         raise ValueError('"!" cannot make an exception here')
     pattern = re.sub("^#", r"\#", pattern)
     if pattern.startswith(("~/", "../", "/")):
-        end = "/" if pattern.endswith("/") else ""
-        whole = os.path.normpath(os.path.join(glob.escape(str(folders[0])), os.path.expanduser(pattern)))
-        written = anchor("/", "/" + whole.lstrip("/") + end)
-        yield written
-        start, _ = written.split()
-        if (real := os.path.realpath(start)) != str(start):
-            rest = written.pattern.split("/")[len(start.parts) :]
-            yield anchor("/", "/".join([glob.escape(real), *rest]))
+        whole = os.path.normpath(
+            os.path.join(_escape(folders[0]), re.sub("^~", lambda _: _escape(Path.home()), pattern))
+        )
+        yield _anchor("/", "/" + whole.lstrip("/") + ("/" if pattern.endswith("/") else ""))
     # A single leading slash is the workspace's root in gitignore syntax, and the disk's to most people.
     if not pattern.startswith(("~/", "../", "//")):
-        yield from (anchor(folder, re.sub(r"^\./", "/", pattern)) for folder in folders)
+        yield from (_anchor(folder, re.sub(r"^\./", "/", pattern)) for folder in folders)
+
+
+def _real_anchors(anchors: Sequence[Anchor]) -> Iterator[Anchor]:
+    """Where a pattern starts with a symbolic link, the same pattern from the link's target."""
+    for anchor in anchors:
+        start, _ = anchor.split()
+        if (real := os.path.realpath(start)) != str(start):
+            rest = anchor.pattern.lstrip("/").split("/")[len(start.relative_to(anchor.folder).parts) :]
+            yield _anchor("/", "/".join([_escape(real), *rest]))
+
+
+def _anchor(folder: str | Path, pattern: str) -> Anchor:
+    return Anchor(os.path.join(folder, ""), pattern, _gitignore(pattern))
+
+
+def _escape(path: str | Path) -> str:
+    return re.sub(r"[*?\[\\]| $", r"\\\g<0>", str(path))
+
+
+def exact_rule(tool: str, path: str) -> str:
+    """The rule for one absolute path."""
+    return f"{tool}(/{_escape(path)})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,7 +236,12 @@ def parse_rule(text: str, kind: str, folders: Sequence[Path], custom: Collection
             raise ValueError(f'":*" is for commands; did you mean "{name}({inner[:-2].rstrip("/")}/**)"?')
         # An edit shows what it replaces, so a file that cannot be read cannot be edited either.
         family = WRITERS if name in WRITERS else READERS | WRITERS if forbids else READERS
-        return Rule(text, family, names, anchors=tuple(_anchors(inner, folders)))
+        anchors = tuple(_anchors(inner, folders))
+        # A link in the workspace is the repo's word, so it can widen only a rule that forbids.
+        trusted = [
+            each for each in anchors if forbids or not any(map(each.split()[0].is_relative_to, folders))
+        ]
+        return Rule(text, family, names, anchors=(*anchors, *_real_anchors(trusted)))
     except ValueError as error:
         problem = str(error) if str(error).endswith("?") else f"{error}."
         raise ConfigError(f'The rule "{text}" in {where} is malformed: {problem}') from error
@@ -228,7 +251,10 @@ def _refuse_name(name: str, where: str, custom: Collection[str]) -> None:
     if name.startswith("mcp__"):
         dotted = ".".join([*name.split("__", 2)[1:], "*"][:2])
         raise ConfigError(f'Unknown tool "{name}" in {where}; did you mean "{dotted}"?')
-    error = unknown("tool", name, [*sorted(BUILT_IN), *custom], where)
+    server, dot, tool = name.partition(".")
+    if not dot:
+        raise unknown("tool", name, [*sorted(BUILT_IN), *custom], where)
     # One policy often serves runs with different MCP servers, so an absent server is no mistake by itself.
-    if "." not in name or '.*"?' in str(error):
-        raise error
+    servers = {each[:-2].lower(): each[:-2] for each in custom if each.endswith(".*")}
+    for near in difflib.get_close_matches(server.lower(), servers, n=1, cutoff=0.8):
+        raise ConfigError(f'Unknown tool "{name}" in {where}; did you mean "{servers[near]}.{tool}"?')

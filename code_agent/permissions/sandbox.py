@@ -5,7 +5,7 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +21,14 @@ MAX_MASKS = 1000
 """The most paths that one command can have masked; bubblewrap's time grows with their square."""
 
 _PROTECTED = (".git", *RUNS_LATER)
-_CACHES = {"XDG_CACHE_HOME": "cache", "npm_config_cache": "npm", "YARN_CACHE_FOLDER": "yarn"}
+_CACHES = {
+    "XDG_CACHE_HOME": "cache",
+    "npm_config_cache": "npm",
+    "YARN_CACHE_FOLDER": "yarn",
+    "RUFF_CACHE_DIR": "ruff",
+    "MYPY_CACHE_DIR": "mypy",
+    "TOX_ENV_DIR": "pytest",  # the one variable that moves pytest's cache without adding to its options
+}
 _STOPPED = re.compile(
     r"read-only file system|permission denied|operation not permitted|device or resource busy|EROFS|EACCES"
     r"|network is unreachable|could not resolve|name resolution|ENOTFOUND|EAI_AGAIN|ENETUNREACH"
@@ -33,8 +40,16 @@ _STOPPED = re.compile(
 class Sandbox:
     """One task's commands. Methods that touch the disk block, so they are called in a thread."""
 
-    def __init__(self, policy: Policy, wrap: Wrap | None, scratch: Path, env: Mapping[str, str]) -> None:
-        self._policy, self._wrap, self._scratch = policy, wrap, scratch
+    def __init__(
+        self,
+        policy: Policy,
+        wrap: Wrap | None,
+        scratch: Path,
+        env: Mapping[str, str],
+        given: Collection[str] = (),
+    ) -> None:
+        """`env` is for every command; `given` are the names in it that the caller set."""
+        self._policy, self._wrap, self._scratch, self._given = policy, wrap, scratch, given
         # These would load a library from the workspace into the sandbox program itself.
         self._loader = {name: value for name, value in env.items() if name.startswith(("LD_", "DYLD_"))}
         self.env = {name: value for name, value in env.items() if name not in self._loader}
@@ -114,7 +129,9 @@ class Sandbox:
             else:
                 readonly += repository
             unreadable += policy.stores
-            env |= {name: str(self._scratch / f".{folder}") for name, folder in _CACHES.items()}
+            caches = {name: str(self._scratch / f".{folder}") for name, folder in _CACHES.items()}
+            caches["PYTHONDONTWRITEBYTECODE"] = "1"
+            env |= {name: value for name, value in caches.items() if name not in self._given}
         for rule, paths in self._denials(writable):
             (unreadable if rule.covers("Read") else readonly).extend(paths)
         unreadable = _outermost(_existing(unreadable))

@@ -17,7 +17,7 @@ MAX_LINE = 100_000
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh"})
 _WRAPPERS = frozenset(
     "env sudo doas command builtin exec time nice ionice nohup setsid stdbuf timeout xargs flock watch "  # noqa: SIM905
-    "busybox chronic coproc".split()
+    "busybox chronic coproc !".split()
 )
 _WRAPPER_REACH = 16
 """How many words of a wrapper's own may come before the command that it runs."""
@@ -65,8 +65,12 @@ def _read(text: str, line: Line, depth: int) -> None:
         line.parsed = False
         return
     # Bash joins a word across a continued line, and takes control characters as text; the grammar does not.
+    # It also misreads a backslash next to a comment or in a here-document.
     joined = re.sub(r"(?<=[^\s\\])\\\n(?=\S)", "", text)
     line.plain &= joined == text and not _CONTROL.search(text)
+    continued = (each for each in text.split("\n") if each.endswith("\\"))
+    line.parsed &= not any(re.search(r"^\\$|(^|\s)#", each) for each in continued)
+    line.parsed &= not re.search(r"\\[ \t]#", text) and (joined == text or "<<" not in text)
     root = Parser(_bash()).parse(joined.encode(errors="replace")).root_node
     line.parsed &= not root.has_error
     late: dict[int, list[Node]] = {}
@@ -86,6 +90,8 @@ def _read(text: str, line: Line, depth: int) -> None:
             _check_heredoc(node, line)
         elif node.type == "command_substitution" and node.children[0].type == "`":
             line.parsed &= b"\\" not in (node.text or b"")  # escapes nest further commands in backquotes
+        elif node.type == "ansi_c_string":
+            line.parsed &= b"\\\\'" not in source[:-1]  # the grammar reads on past an escaped backslash
         elif node.type == "word" and re.search(rb"(?<!\\)(`|\$\(|\n)", source):
             line.parsed = False  # the grammar took a substitution or a new line for text
 

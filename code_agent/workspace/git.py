@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from code_agent.errors import TaskError
+from code_agent.programs import find_program
 
 _CONFIG = """\
 [core]
@@ -70,7 +71,7 @@ class Processes:
             source.seek(0)
             try:
                 process = subprocess.Popen(
-                    ["git", *args],
+                    [find_program("git") or "git", *args],
                     env={**host, "LC_ALL": "C", **env},
                     stdin=source,
                     stdout=output,

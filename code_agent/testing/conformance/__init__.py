@@ -1,0 +1,34 @@
+"""The promises that every adapter keeps, as pytest tests.
+
+To run them on an adapter, put this in a test module:
+
+    from code_agent.testing.conformance import *
+
+    @pytest.fixture
+    def adapter():
+        return MyAdapter()
+"""
+
+# ruff: noqa: E402
+import pytest
+
+pytest.register_assert_rewrite("code_agent.testing.conformance")
+
+from code_agent.testing.conformance.approvals import TestApprovals, TestHooks
+from code_agent.testing.conformance.diffs import TestDiffs
+from code_agent.testing.conformance.everyday import TestEverydayWork
+from code_agent.testing.conformance.matrix import TestMatrix
+from code_agent.testing.conformance.protection import TestProtection
+from code_agent.testing.conformance.rigging import rig
+from code_agent.testing.conformance.tasks import TestTasks
+
+__all__ = [
+    "TestApprovals",
+    "TestDiffs",
+    "TestEverydayWork",
+    "TestHooks",
+    "TestMatrix",
+    "TestProtection",
+    "TestTasks",
+    "rig",
+]
