@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from glob import escape
 from typing import TYPE_CHECKING
 
 from code_agent.permissions.calls import WEB, path_argument
@@ -48,9 +47,9 @@ def remedies(denial: "Denial", flags: "ToolRules", config: "ToolRules") -> list[
                 if f"rule {rule} in tools.{kind}" in reason or f"whether it matches {rule}," in reason:
                     found.append(advice.format(kind, _quoted(rule)))
     if reason.endswith("in tools.allow."):
-        key = path_argument(denial.name)
-        narrow = key and "among the paths" in reason
-        rule = f"{denial.name}(/{escape(denial.input[key or ''])})" if narrow else denial.name
+        rule = denial.name
+        if "among the paths" in reason and (key := path_argument(denial.name)):
+            rule += "(/" + re.sub(r"[][*?\\]", r"\\\g<0>", denial.input[key]) + ")"
         if flags.allow is not None:
             found.append(f"add --allow {_quoted(rule)}")
         if config.allow is not None:

@@ -26,8 +26,8 @@ def main(args: argparse.Namespace) -> int:
     screen, code = Screen(sys.stdout), exits.DONE
     for findings in (_programs(), _agents(args.config)):
         for state, subject, text in findings:
-            text = in_flags(text).replace("\n", "\n" + " " * 17)
-            screen.show([(f"{state:<6}", _STYLES[state]), (f"{subject:<10} ", "bold"), (f"{text}\n", "")])
+            text = in_flags(text).replace("\n", "\n" + " " * 15)
+            screen.show([(f"{state:<6}", _STYLES[state]), (f"{subject:<8} ", "bold"), (f"{text}\n", "")])
             code = exits.FAILED if state == "FAIL" else code
     return code
 
@@ -35,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
 def _programs() -> Iterator[Finding]:
     from code_agent.permissions.machine import sandbox_support
 
-    yield "ok", "code-agent", f"{_versions('code-agent-sdk')}, on Python {sys.version.split()[0]}"
+    yield "ok", "version", f"{_versions('code-agent-sdk')}, on Python {sys.version.split()[0]}"
     if git := _program("git"):
         yield "ok", "git", git
     else:
