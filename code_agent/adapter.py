@@ -36,6 +36,10 @@ class Capabilities:
     """Its section of the `vendor` option."""
     packages: tuple[str, ...] = ()
     """The distributions that it runs on, for `code-agent doctor`."""
+    refuses: frozenset[str] = frozenset()
+    """The options that it cannot honour. Giving one raises UnsupportedError."""
+    resumes: bool = False
+    """Whether it keeps a journal. If not, its sessions continue from the transcript."""
     fallback: bool = False
     """Whether `create_agent()` picks it only when no other adapter has credentials."""
 
@@ -78,6 +82,8 @@ class Setup:
     credentials: Credentials
     model: str | None
     reasoning: Reasoning | None
+    temperature: float | None = None
+    max_output_tokens: int | None = None
     system_prompt: str | None
     """Replaces the adapter's own coding prompt."""
     instructions: str
@@ -94,6 +100,14 @@ class Setup:
     """A folder that commands can write to, deleted with the task."""
     private: Path
     """A folder that sandboxed commands cannot see, deleted with the task."""
+    journal: Path | None = None
+    """A folder in `private` for the vendor's own record of this conversation; None to keep none.
+
+    It must be whole whenever `turn` has returned or `open` has been left. The core stores a copy with the
+    session, and fills a later connection's journal from it, under another path and maybe in another workspace.
+    """
+    resume: bool = False
+    """Continue the conversation in `journal`, under this setup. If that fails, `open` raises JournalLost."""
     trust_repo: bool
     """Whether the vendor may load the repo's hooks, MCP servers and settings."""
     hooks: Mapping[str, Sequence[Hook]]
@@ -151,6 +165,16 @@ class Connection(Protocol):
     async def turn(self, prompt: Sequence[str | Image]) -> None:
         """Send a prompt, and return when the model has finished. Raise TaskError if it cannot."""
 
+    async def steer(self, text: str) -> bool:
+        """Have the running turn take in one more user message before it returns, at its next model request.
+
+        False if it cannot, as when the turn is just ending; the core then sends the text as the next turn.
+        """
+
+
+class JournalLost(Exception):
+    """The vendor cannot continue from its record, so the core hands it the transcript instead."""
+
 
 class Adapter(ABC):
     """A vendor's agent. Making one is cheap: it imports no vendor package and starts nothing."""
@@ -175,6 +199,10 @@ class Adapter(ABC):
     @abstractmethod
     def installed(self) -> None:
         """Raise ConfigError with the install command if a package is missing. Imports nothing."""
+
+    def priced_as(self, options: Options) -> str | None:
+        """The name under which the chosen model is billed; None if that is known only once it answers."""
+        return options.model
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Raise UnsupportedError for what cannot be honoured.

@@ -4,7 +4,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, PositiveFloat, SecretStr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+)
 from pydantic.alias_generators import to_camel
 
 from code_agent.errors import ConfigError, unknown
@@ -82,6 +90,8 @@ class Options(Section):
     model: str | None = None
     reasoning: Reasoning | None = None
     profile: Profile | None = None
+    temperature: NonNegativeFloat | None = None
+    max_output_tokens: PositiveInt | None = None
     system_prompt: str | Replace | None = None
 
     permission_mode: Mode = "auto"

@@ -196,6 +196,7 @@ asyncio.run(tracker.start())
 
 async def test_a_missing_git_is_named(folder, start, monkeypatch):
     monkeypatch.setenv("PATH", str(folder.path))
+    monkeypatch.setattr("code_agent.workspace.git.find_program", lambda name: None)
     with pytest.raises(TaskError, match="Install git"):
         await start(folder)
 
