@@ -10,8 +10,9 @@ from code_agent.adapter import Adapter, Capabilities, Connection, Credentials, H
 from code_agent.errors import ConfigError, unknown
 from code_agent.options import Options
 from code_agent.permissions.hooks import parse_hooks
+from code_agent_native.accounts import find_account
 from code_agent_native.pools import Pools, tls_context
-from code_agent_native.providers import find_credentials
+from code_agent_native.wires import load_wire
 
 _KEYS = ("hooks", "model")
 
@@ -20,7 +21,9 @@ class NativeAgent(Adapter):
     """Our own coding loop, on OpenAI or any OpenAI-compatible server. It needs no vendor binary."""
 
     name = "native"
-    capabilities = Capabilities(vendor="native", packages=("openai-agents", "openai"), fallback=True)
+    capabilities = Capabilities(
+        vendor="native", packages=("openai-agents", "openai"), resumes=True, fallback=True
+    )
 
     def __init__(self, **defaults: Any) -> None:
         super().__init__(**defaults)
@@ -38,7 +41,7 @@ class NativeAgent(Adapter):
         )
 
     def credentials(self, options: Options) -> Credentials:
-        return find_credentials(options)
+        return find_account(options)
 
     def installed(self) -> None:
         if find_spec("agents") is None:
@@ -46,6 +49,7 @@ class NativeAgent(Adapter):
 
     def check(self, options: Options) -> None:
         import_module("code_agent_native.conversation")
+        load_wire(find_account(options))
         # The first request would import this on the event loop.
         import_module("anyio._backends._asyncio")
         tls_context()
@@ -55,7 +59,9 @@ class NativeAgent(Adapter):
         from code_agent_native.conversation import Conversation
 
         async with self._pools.borrow() as http:
-            yield Conversation(setup, host, http)
+            conversation = Conversation(setup, host, http)
+            await conversation.restore()
+            yield conversation
 
     async def aclose(self) -> None:
         await self._pools.aclose()

@@ -14,8 +14,8 @@ from agents import FunctionTool, Model, ModelResponse, ModelSettings, Tool, TRes
 from code_agent.adapter import Host, Setup, Step
 from code_agent.errors import TaskError
 from code_agent.faults import MAX_RETRIES
+from code_agent_native.accounts import Account
 from code_agent_native.failures import LONGEST_PAUSE, Failure
-from code_agent_native.providers import Route, is_openai
 from code_agent_native.reply import Json, Reply
 
 _LINGER = 0.1
@@ -31,11 +31,12 @@ class StreamingModel(Model):
 
     path: ClassVar[str]
 
-    def __init__(self, route: Route, setup: Setup, host: Host, http: httpx2.AsyncClient) -> None:
+    def __init__(self, account: Account, setup: Setup | None, host: Host, http: httpx2.AsyncClient) -> None:
+        self.route = route = account.route
         self.name = route.model
-        self.effort = "none" if setup.reasoning == "off" else setup.reasoning
+        self.effort = setup and ("none" if setup.reasoning == "off" else setup.reasoning)
         self._host = host
-        self._key = setup.credentials.api_key
+        self._key = account.api_key
         self._address = httpx2.URL(route.base_url).netloc.decode()
         self._used_ids: set[str] = set()
         # Given no key, the client would take the environment's.
@@ -43,7 +44,7 @@ class StreamingModel(Model):
             api_key=self._key or "none", base_url=route.base_url, http_client=http, max_retries=0
         )
         # The client adds the environment's organisation, project and custom headers: OpenAI's alone.
-        foreign = () if is_openai(route.base_url) else self._client.default_headers
+        foreign = () if route.at_home else self._client.default_headers
         self._headers: dict[str, str | openai.Omit] = {
             **dict.fromkeys(foreign, openai.omit),
             "Content-Type": "application/json",
@@ -92,6 +93,13 @@ class StreamingModel(Model):
             self._host.retrying(error, reply.message_id if reply.spoke else None)
             await asyncio.sleep(pause)
             retries += 1
+
+    async def ask(self, instructions: str, items: Sequence[Json]) -> str:
+        """One request with no tools, for its text. It is billed and retried, but emits no tokens."""
+        request = self.request(instructions, items, ())
+        reply = Reply(lambda event: None)
+        await self._attempt(json.dumps(request).encode(), reply)
+        return "".join(part.text for part in reply.parts if part.kind == "message")
 
     def stream_response(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("This model streams to its host; run it with Runner.run.")

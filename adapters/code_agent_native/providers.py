@@ -1,36 +1,159 @@
-"""Which server a model's name means, and which key may go there."""
+"""The providers, and which of them a model's name means."""
 
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
-from code_agent.adapter import Credentials, find_key
-from code_agent.errors import ConfigError
-from code_agent.options import Options
+from code_agent.errors import ConfigError, unknown
+from code_agent_native import abilities
 
-DEFAULT_MODEL = "gpt-5.5"
-OPENAI_URL = "https://api.openai.com/v1"
+Wire = Literal["chat", "responses", "messages", "gemini"]
 
 
 @dataclass(frozen=True, slots=True)
 class Provider:
-    wire: Literal["responses", "chat"]
+    name: str
+    wire: Wire = "chat"
     base_url: str | None = None
-    """Its own address, which needs a key. None if the caller must give one."""
+    """Its own address. None if the caller must give one."""
+    key_variables: tuple[str, ...] = ()
+    url_variables: tuple[str, ...] = ()
+    needs_key: bool = True
+    """At its own address."""
     names: str | None = None
     """A pattern for the start of the bare model names that are its own."""
+    open_weights: bool = False
+    """Whether other servers host models of those names, so that with a `base_url` they are not its own."""
+    default_model: str | None = None
+    prices: str | None = None
+    """Its id in genai-prices. None for a server whose prices and limits are its owner's choice."""
+    vision: bool | None = None
+    context_window: int | None = None
 
 
+# With no model named, the first that has a key is chosen.
 PROVIDERS = {
-    "openai": Provider("responses", OPENAI_URL, r"gpt-|o\d"),
-    "openai-compat": Provider("chat"),
+    each.name: each
+    for each in (
+        Provider(
+            "openai",
+            "responses",
+            "https://api.openai.com/v1",
+            ("OPENAI_API_KEY",),
+            ("OPENAI_BASE_URL",),
+            names=r"gpt-(?!oss)|o\d",
+            default_model="gpt-5.5",
+            prices="openai",
+        ),
+        Provider(
+            "anthropic",
+            "messages",
+            "https://api.anthropic.com",
+            ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+            ("ANTHROPIC_BASE_URL",),
+            names="claude-",
+            default_model="claude-sonnet-5-6",
+            prices="anthropic",
+        ),
+        Provider(
+            "gemini",
+            "gemini",
+            "https://generativelanguage.googleapis.com",
+            ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+            ("GOOGLE_GEMINI_BASE_URL",),
+            names="gemini-",
+            default_model="gemini-3.8-flash",
+            prices="google",
+        ),
+        Provider(
+            "vertex",
+            "gemini",
+            "https://aiplatform.googleapis.com",
+            (),
+            ("GOOGLE_VERTEX_BASE_URL",),
+            default_model="gemini-3.8-flash",
+            prices="google",
+        ),
+        Provider(
+            "deepseek",
+            "chat",
+            "https://api.deepseek.com",
+            ("DEEPSEEK_API_KEY",),
+            ("DEEPSEEK_BASE_URL",),
+            names="deepseek-(?!ai/)",
+            open_weights=True,
+            default_model="deepseek-v4-pro",
+            prices="deepseek",
+        ),
+        Provider(
+            "groq",
+            "chat",
+            "https://api.groq.com",
+            ("GROQ_API_KEY",),
+            ("GROQ_BASE_URL",),
+            default_model="openai/gpt-oss-120b",
+            prices="groq",
+        ),
+        Provider(
+            "mistral",
+            "chat",
+            "https://api.mistral.ai",
+            ("MISTRAL_API_KEY",),
+            ("MISTRAL_BASE_URL",),
+            names="(mi|code|dev|magi|mini)stral-|pixtral-",
+            open_weights=True,
+            default_model="mistral-medium-latest",
+            prices="mistral",
+        ),
+        Provider(
+            "ollama",
+            "chat",
+            "http://localhost:11434",
+            ("OLLAMA_API_KEY",),
+            ("OLLAMA_BASE_URL", "OLLAMA_HOST"),
+            needs_key=False,
+        ),
+        Provider("openai-compat", "chat", None, ("OPENAI_API_KEY",), ("OPENAI_BASE_URL",), needs_key=False),
+    )
 }
+_BUILT_IN = frozenset(PROVIDERS)
 
-_FORMS = (
-    'Use an OpenAI name ("gpt-5.5", "o3") or "openai/NAME"; for an OpenAI-compatible server, '
-    'set base_url or OPENAI_BASE_URL and use "NAME" or "openai-compat/NAME".'
-)
+# What follows an address that is given as the provider's own SDK takes it, without the API's path.
+_PATHS = {"gemini": "/v1beta", "vertex": "/v1", "groq": "/openai/v1", "mistral": "/v1", "ollama": "/v1"}
+
+
+def register_provider(
+    name: str,
+    *,
+    base_url: str,
+    wire: Wire = "chat",
+    key_variable: str | None = None,
+    default_model: str | None = None,
+    prices: str | None = None,
+    vision: bool | None = None,
+    context_window: int | None = None,
+) -> None:
+    """Make `NAME/MODEL` mean a model on another server, in this process. See docs/providers.md."""
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ConfigError(f'A provider\'s name holds only letters, digits, ".", "-" and "_", not {name!r}.')
+    if name in _BUILT_IN:
+        raise ConfigError(f'The provider "{name}" is built in; choose another name, or pass base_url.')
+    if wire not in get_args(Wire):
+        raise unknown("wire", wire, get_args(Wire))
+    if context_window is not None and context_window < 1:
+        raise ConfigError("A provider's context_window must be a positive number of tokens.")
+    PROVIDERS[name] = Provider(
+        name,
+        wire,
+        _checked(base_url, "base_url"),
+        (key_variable,) if key_variable else (),
+        needs_key=bool(key_variable),
+        default_model=default_model,
+        prices=prices,
+        vision=vision,
+        context_window=context_window,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,40 +163,84 @@ class Route:
     """The name that the server knows."""
     base_url: str
 
+    @property
+    def vision(self) -> bool:
+        stated = self.provider.vision
+        return abilities.has_vision(self.model) if stated is None else stated
 
-def route(model: str | None, base_url: str | None) -> Route:
+    @property
+    def context_window(self) -> int | None:
+        """None if unknown, as for every local model: its server sets that."""
+        hosted = self.provider.prices is not None
+        return self.provider.context_window or (abilities.context_window(self.model) if hosted else None)
+
+    @property
+    def priced_as(self) -> str:
+        prices = self.provider.prices
+        if prices is None:
+            return "a self-hosted model"  # Any part of its own name might match a cloud model's.
+        named = self.provider.names and re.match(self.provider.names, self.model)
+        return self.model if named or self.provider.name == "vertex" else f"{prices}/{self.model}"
+
+    @property
+    def at_home(self) -> bool:
+        """Whether the environment's keys and headers for this provider are meant for this address."""
+        provider = self.provider
+        homes = (provider.base_url, _from_environment(provider))
+        return any(home and _complete(provider, home) == self.base_url for home in homes)
+
+    @property
+    def official(self) -> bool:
+        home = self.provider.base_url
+        return home is not None and _complete(self.provider, home) == self.base_url
+
+
+def route(model: str, base_url: str | None) -> Route:
     """Find a model's provider; raise ConfigError, with the accepted forms, if it has none."""
-    model = model or DEFAULT_MODEL
     prefix, slash, name = model.partition("/")
     if slash and prefix in PROVIDERS:
         provider = PROVIDERS[prefix]
     else:
-        owners = (each for each in PROVIDERS.values() if each.names and re.match(each.names, model))
-        provider, name = next(owners, PROVIDERS["openai-compat"]), model
-    address = base_url or provider.base_url
-    if not (name and address):
-        raise ConfigError(f'The native loop cannot tell where to find the model "{model}". {_FORMS}')
-    return Route(provider, name, address.rstrip("/"))
-
-
-def is_openai(base_url: str) -> bool:
-    """Whether the environment's OpenAI key and headers are meant for this address."""
-    return base_url in (OPENAI_URL, os.environ.get("OPENAI_BASE_URL", "").rstrip("/"))
-
-
-def find_credentials(options: Options) -> Credentials:
-    found = find_key(options, "openai")
-    address = route(options.model, found.base_url).base_url
-    if not address.startswith(("http://", "https://")):
-        raise ConfigError("OPENAI_BASE_URL must start with http:// or https://.")
-    key = found.api_key if found.source != "OPENAI_API_KEY" or is_openai(address) else None
-    if key:
-        if not (key.isascii() and key.isprintable()):
-            raise ConfigError(f"{found.source} must be one line of ASCII text; set it again.")
-        return found
-    if address == OPENAI_URL:
+        provider, name = _owner(model, base_url), model
+    address = base_url or _from_environment(provider) or provider.base_url
+    if not (name.strip() and address):
         raise ConfigError(
-            "The native loop has no credentials. Set OPENAI_API_KEY or pass api_key; "
-            "for an OpenAI-compatible server, set base_url and model."
+            f'The native loop cannot tell where to find the model "{model}". Use a name that starts with '
+            '"claude-", "gpt-", "o3", "gemini-", "deepseek-" or "mistral-", or one of '
+            f"{', '.join(f'{each}/NAME' for each in PROVIDERS if each != 'openai-compat')}. For another "
+            "OpenAI-compatible server, set base_url or OPENAI_BASE_URL and use NAME or openai-compat/NAME."
         )
-    return Credentials(f"{'base_url' if options.base_url else 'OPENAI_BASE_URL'}, no key", None, address)
+    return Route(provider, name, _complete(provider, address))
+
+
+def uses_vertex() -> bool:
+    return os.environ.get("GOOGLE_GENAI_USE_VERTEXAI", "").lower() in ("1", "true")
+
+
+def _owner(model: str, base_url: str | None) -> Provider:
+    for provider in PROVIDERS.values():
+        if provider.names and re.match(provider.names, model) and not (provider.open_weights and base_url):
+            return PROVIDERS["vertex"] if provider.name == "gemini" and uses_vertex() else provider
+    return PROVIDERS["openai-compat"]
+
+
+def _from_environment(provider: Provider) -> str | None:
+    for variable in provider.url_variables:
+        if address := os.environ.get(variable, "").strip():
+            if variable == "OLLAMA_HOST" and "://" not in address:
+                address = f"http://{address}" if re.search(r":\d+$", address) else f"http://{address}:11434"
+            return _checked(address, variable)
+    return None
+
+
+def _checked(address: str, source: str) -> str:
+    if not re.match(r"https?://[^/\s]", address):
+        raise ConfigError(f"{source} must start with http:// or https:// and a host.")
+    return address
+
+
+def _complete(provider: Provider, address: str) -> str:
+    address = address.rstrip("/")
+    if provider.wire == "messages":
+        return address.removesuffix("/v1")
+    return address if re.search(r"/v\d\w*$", address) else address + _PATHS.get(provider.name, "")
