@@ -1,0 +1,43 @@
+"""The history on disk: a line with the format and a checksum, then one item a line."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from code_agent.adapter import JournalLost
+from code_agent_native.reply import Json
+
+_FILE = "history.jsonl"
+
+
+def save(folder: Path, items: Sequence[Json], key: str | None) -> None:
+    """Replace the record in one step. It blocks."""
+    lines = [f"{json.dumps(item, separators=(',', ':'))}\n".encode() for item in items]
+    # A prompt may quote the key. A very short one is a placeholder, and may be a word.
+    if key and len(key) >= 8:
+        lines = [line.replace(json.dumps(key)[1:-1].encode(), b"[key]") for line in lines]
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{_FILE}.new"
+    with draft.open("wb") as file:
+        file.writelines([_header(lines), *lines])
+    draft.replace(folder / _FILE)
+
+
+def load(folder: Path) -> list[Json]:
+    """It blocks."""
+    try:
+        with (folder / _FILE).open("rb") as file:
+            header, lines = file.readline(), file.readlines()
+    except OSError as error:
+        raise JournalLost(f"The native loop's record cannot be read: {error.strerror}.") from error
+    if header != _header(lines):
+        raise JournalLost("The native loop's record is damaged, or from another version.")
+    return [json.loads(line) for line in lines]
+
+
+def _header(lines: Sequence[bytes]) -> bytes:
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(line)
+    return b'{"version":1,"sha256":"%s"}\n' % digest.hexdigest().encode()
