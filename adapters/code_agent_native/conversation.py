@@ -23,13 +23,10 @@ from code_agent.adapter import Host, Setup
 from code_agent.images import Image
 from code_agent_native import journal
 from code_agent_native.calls import Calls, Request
-from code_agent_native.chat import ChatModel
 from code_agent_native.items import result, user_message
-from code_agent_native.model import StreamingModel
 from code_agent_native.prompt import system_prompt
-from code_agent_native.providers import route
 from code_agent_native.reply import Json
-from code_agent_native.responses import ResponsesModel
+from code_agent_native.wires import make_model
 
 _LEG = 4
 """Tool steps in one run of the Runner. At each step it goes over the whole of its run several times, so a
