@@ -2,12 +2,14 @@
 
 import os
 
-from code_agent.tools.builtin.editing import Edit, MultiEdit, Write, preview
+from code_agent.tools.builtin.editing import Edit, MultiEdit, Write
+from code_agent.tools.builtin.files import Copy, Delete, Move
 from code_agent.tools.builtin.notebooks import NotebookEdit, NotebookRead
-from code_agent.tools.builtin.reading import LS, Read
-from code_agent.tools.builtin.searching import Glob, Grep
+from code_agent.tools.builtin.previews import preview
+from code_agent.tools.builtin.reading import LS, Read, ReadMany
+from code_agent.tools.builtin.searching import Glob, Grep, Tree
 from code_agent.tools.builtin.shell import Bash, BashOutput, KillShell
-from code_agent.tools.builtin.todos import TodoWrite
+from code_agent.tools.builtin.todos import TodoRead, TodoWrite
 from code_agent.tools.builtin.web import TAVILY_KEY, WebFetch, WebSearch
 from code_agent.tools.tool import Tool
 
@@ -18,15 +20,21 @@ __all__ = [
     "READ_ONLY",
     "Bash",
     "BashOutput",
+    "Copy",
+    "Delete",
     "Edit",
     "Glob",
     "Grep",
     "KillShell",
+    "Move",
     "MultiEdit",
     "NotebookEdit",
     "NotebookRead",
     "Read",
+    "ReadMany",
+    "TodoRead",
     "TodoWrite",
+    "Tree",
     "WebFetch",
     "WebSearch",
     "Write",

@@ -3,13 +3,18 @@
 import os
 import secrets
 import stat
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from code_agent.tools.builtin.declare import Refusal
 
 MAX_WHOLE_FILE = 64 * 2**20
+
+CHANGING = threading.Lock()
+"""Held around a change: of two parallel ones to one file, the second would undo the first."""
 
 
 def open_file(path: Path) -> BinaryIO:
@@ -38,9 +43,7 @@ def store(path: Path, data: bytes) -> None:
         raise Refusal(f"{path} is not a regular file; name a file.")
     if old and not os.access(path, os.W_OK):
         raise Refusal(f"{path} is read-only; it was not changed.")
-    draft = path.with_name(f".code-agent-{secrets.token_hex(6)}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with draft_for(path) as draft:
         with open(
             draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)
         ) as file:
@@ -51,6 +54,15 @@ def store(path: Path, data: bytes) -> None:
                     os.fchown(file.fileno(), old.st_uid, old.st_gid)
                 os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
         draft.replace(path)
+
+
+@contextmanager
+def draft_for(path: Path) -> Iterator[Path]:
+    """A free name beside `path`, to fill and then rename to it. Nothing is left there afterwards."""
+    draft = path.with_name(f".code-agent-{secrets.token_hex(6)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
     except OSError as error:
         raise Refusal(f"Cannot write {path}: {error.strerror}. It was not changed.") from error
     finally:

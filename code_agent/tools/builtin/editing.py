@@ -1,9 +1,6 @@
 """Write, Edit and MultiEdit. Each plans a change, which is then stored or previewed."""
 
-import difflib
 import functools
-import re
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +8,8 @@ from typing import Annotated, Any
 
 from annotated_types import MinLen
 
-from code_agent.tools.builtin.declare import Declared, Refusal, readable
-from code_agent.tools.builtin.disk import load, store
+from code_agent.tools.builtin.declare import Declared, Refusal
+from code_agent.tools.builtin.disk import CHANGING, load, store
 from code_agent.tools.builtin.replacing import replace
 from code_agent.tools.tool import Tool, ToolContext
 
@@ -27,7 +24,6 @@ class Change:
 
 
 _editors: dict[str, tuple[Declared, Callable[..., Change]]] = {}
-_lock = threading.Lock()
 
 
 def editor(name: str, plan: Callable[..., Change]) -> Tool:
@@ -35,7 +31,7 @@ def editor(name: str, plan: Callable[..., Change]) -> Tool:
 
     @functools.wraps(plan)
     def run(context: ToolContext, **arguments: Any) -> str:
-        with _lock:  # of two parallel edits to one file, the second would undo the first
+        with CHANGING:
             change = plan(context.workspace, **arguments)
             store(change.path, change.data)
         return change.report
@@ -45,22 +41,10 @@ def editor(name: str, plan: Callable[..., Change]) -> Tool:
     return declared.tool
 
 
-def preview(name: str, input: Mapping[str, Any]) -> str | None:
-    """The unified diff that a call would make; None if it is no edit, would fail or would change nothing."""
-    try:
-        declared, plan = _editors[name]
-        change = plan(Path(), **declared.check(input))
-        exists = change.path.exists()
-        before, after = _lines(load(change.path) if exists else b""), _lines(change.data)
-    except Exception:
-        return None
-    diff = difflib.unified_diff(before, after, str(change.path) if exists else "/dev/null", str(change.path))
-    marked = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff)
-    return readable("".join(marked)) or None
-
-
-def _lines(data: bytes) -> list[str]:
-    return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))
+def planned(name: str, input: Mapping[str, Any]) -> Change:
+    """What an editor would store. Raises KeyError for another tool."""
+    declared, plan = _editors[name]
+    return plan(Path(), **declared.check(input))
 
 
 def write(

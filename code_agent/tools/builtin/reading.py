@@ -1,4 +1,4 @@
-"""Read and LS."""
+"""Read, ReadMany and LS."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
-from annotated_types import Ge
+from annotated_types import Ge, MaxLen, MinLen
 
 from code_agent.errors import ConfigError
 from code_agent.images import MAX_IMAGE_BYTES, Image, media_type
@@ -18,6 +18,8 @@ from code_agent.tools.tool import ToolContext, ToolOutput
 MAX_LINE = 2000
 MAX_PAGES = 20
 MAX_ENTRIES = 1000
+MAX_FILES = 50
+MAX_IMAGES = 10
 _CHUNK = 2**20
 
 
@@ -46,6 +48,30 @@ def read(
         if not start:
             return "(The file is empty.)"
         return _numbered(file, max(offset, 1), limit, context)
+
+
+def read_many(
+    context: ToolContext, file_paths: Annotated[list[str], "The files' paths.", MinLen(1), MaxLen(MAX_FILES)]
+) -> ToolOutput:
+    """Read several files at once, each as Read does. One that cannot be read does not stop the others."""
+    paths = list(dict.fromkeys(file_paths))
+    parts: list[str] = []
+    images: list[Image] = []
+    failures = 0
+    for place, path in enumerate(paths):
+        try:
+            answer = read(context, path)
+        except (Refusal, OSError) as error:
+            answer = f"(Not read: {getattr(error, 'strerror', None) or error})"
+            failures += 1
+        output = answer if isinstance(answer, ToolOutput) else ToolOutput(answer)
+        part = f"==> {path} <==\n{output.text}"
+        if parts and (sum(map(len, parts)) + len(part) > MAX_TEXT or len(images) == MAX_IMAGES):
+            parts.append(f"(No room for the rest; ask again for: {', '.join(paths[place:])})")
+            break
+        parts.append(part)
+        images += output.images
+    return ToolOutput(readable("\n\n".join(parts)), is_error=failures == len(paths), images=images)
 
 
 def _numbered(file: BinaryIO, first: int, limit: int, context: ToolContext) -> str:
@@ -124,4 +150,5 @@ def ls(context: ToolContext, path: Annotated[str, "The folder; the workspace by 
 
 
 Read = Declared("Read", read, read_only=True).tool
+ReadMany = Declared("ReadMany", read_many, read_only=True).tool
 LS = Declared("LS", ls, read_only=True).tool

@@ -1,8 +1,9 @@
-"""Grep and Glob."""
+"""Grep, Glob and Tree."""
 
 import asyncio
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -16,6 +17,7 @@ from code_agent.tools.builtin.engines import MAX_COLUMNS, Engine, Line, Query
 from code_agent.tools.tool import ToolContext
 
 MAX_FOUND = 200
+MAX_BRANCHES = 1000
 _MAX_ENTRIES = 5000
 _BATCH = 200
 
@@ -164,6 +166,43 @@ async def glob(
     return "\n".join(shown) or "No files found."
 
 
+async def tree(
+    context: ToolContext,
+    path: Annotated[str, "The folder; the workspace by default."] = ".",
+    depth: Annotated[int, "How many levels to show; 3 by default.", Ge(1)] = 3,
+) -> str:
+    """Show how a project is laid out, as an indented tree. A folder that is not opened has its number of
+    files. Symbolic links, empty folders and files that git ignores are left out."""
+    scope = await asyncio.to_thread(_Scope, context, path, "")
+    if scope.is_file:
+        raise Refusal(f"{path} is a file; name a folder.")
+    return await asyncio.to_thread(_draw, await scope.files(None), depth)
+
+
+def _draw(files: Iterator[bytes], depth: int) -> str:
+    # A folder's key ends in an empty name, so that it sorts just before what it holds.
+    counts: Counter[tuple[str, ...]] = Counter()
+    for name in files:
+        *folders, last = os.fsdecode(name).removeprefix("./").split("/")
+        counts.update((*folders[:level], "") for level in range(1, min(len(folders), depth) + 1))
+        if len(folders) < depth:
+            counts[*folders, last] = 1
+    levels = {key: len(key) - (not key[-1]) for key in counts}
+    sizes, shown = Counter(levels.values()), 1
+    while shown < depth and sizes[shown + 1] and sum(sizes[n] for n in range(shown + 2)) <= MAX_BRANCHES:
+        shown += 1
+    lines = []
+    for key in sorted(key for key in counts if levels[key] <= shown):
+        inside = f" ({counts[key]} file{'s' * (counts[key] > 1)})" if levels[key] == shown else ""
+        lines.append("  " * (levels[key] - 1) + (key[-1] or f"{key[-2]}/{inside}"))
+    if len(lines) > MAX_BRANCHES:
+        lines[MAX_BRANCHES:] = [f"({len(lines) - MAX_BRANCHES} more; use Glob to find them.)"]
+    elif sizes[shown + 1]:
+        lines.append(f"(Cut to depth {shown} to fit; give a folder as path to see into it.)")
+    return readable("\n".join(lines)) or "No files found."
+
+
 _FLAGS = {"ignore_case": "-i", "numbers": "-n", "after": "-A", "before": "-B", "around": "-C"}
 Grep = Declared("Grep", grep, read_only=True, flags={**_FLAGS, "around_too": "context"}).tool
 Glob = Declared("Glob", glob, read_only=True).tool
+Tree = Declared("Tree", tree, read_only=True).tool
