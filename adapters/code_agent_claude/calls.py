@@ -2,14 +2,17 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from code_agent.adapter import Host
 from code_agent.permissions.calls import ESCALATE, Call
 
-_DEFAULT_OFF = {"Edit": "replace_all", "Read": "allow_large", "Bash": ESCALATE}
+_DEFAULT_OFF = {"Edit": ("replace_all",), "Bash": (ESCALATE, "run_in_background")}
+_PATIENCE = 0.25
+"""Seconds for which reads wait for the rest of their group, which Claude Code may be holding back."""
 
 
 def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
@@ -17,32 +20,34 @@ def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
     kept = {
         key: value
         for key, value in arguments.items()
-        if (name, key) != ("Bash", "description") and (value or key != _DEFAULT_OFF.get(name))
+        if (name, key) != ("Bash", "description") and (value or key not in _DEFAULT_OFF.get(name, ()))
     }
     plain = name.removeprefix("mcp__").replace("__", ".", 1) if name.startswith("mcp__") else name
     return Call(call_id, plain, kept, name)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Entry:
     call: Call | None = None
+    asked: bool = False
     due: asyncio.Event = field(default_factory=asyncio.Event)
     refusal: str | None = None
     abandoned: bool = False
 
 
 class CallQueue:
-    """Gives calls their turns one by one, in the model's order, once their reply is whole.
+    """Gives calls their turns in the model's order, once their reply is whole; reads in a row share one.
 
-    Claude Code starts a call while the reply is still streaming, and reads side by side. Events would then
-    come in no fixed order, and a call could run although its reply is then abandoned.
+    Claude Code starts a call while the reply is still streaming. Events would then come in no fixed order,
+    and a call could run although its reply is then abandoned.
     """
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, read_only: Collection[str]) -> None:
+        self._host, self._read_only = host, read_only
         self._entries: dict[str, _Entry] = {}
         self._held: list[str] = []
-        self._line: deque[str] = deque()
+        self._line: deque[_Entry] = deque()
+        self._timer: asyncio.TimerHandle | None = None
 
     def hold(self, call: Call) -> None:
         """Note a call of the reply that is arriving."""
@@ -55,7 +60,7 @@ class CallQueue:
 
     def release(self) -> None:
         """The reply stands, so its calls may run."""
-        self._line.extend(self._held)
+        self._line.extend(self._entries[call_id] for call_id in self._held)
         self._held.clear()
         self._advance()
 
@@ -69,6 +74,8 @@ class CallQueue:
     async def turn(self, call_id: str) -> Call | None:
         """Wait for a call's turn. Returns it as the model made it, or None if it must not run."""
         entry = self._entries.setdefault(call_id, _Entry())
+        entry.asked = True
+        asyncio.get_running_loop().call_soon(self._advance)  # once this one waits too, so all wake in order
         await entry.due.wait()
         return None if entry.abandoned or entry.refusal is not None else entry.call
 
@@ -79,16 +86,27 @@ class CallQueue:
             self._advance()
 
     def end(self, call_id: str) -> None:
-        """The core has reported the call whose turn it was."""
-        if self._line and self._line[0] == call_id:
-            del self._entries[self._line.popleft()]
+        """The core has reported a call."""
+        if (entry := self._entries.get(call_id)) and entry in self._line:
+            self._line.remove(self._entries.pop(call_id))
             self._advance()
 
-    def _advance(self) -> None:
-        while self._line:
-            entry = self._entries[self._line[0]]
+    def _advance(self, patient: bool = True) -> None:
+        while self._line and (call := self._line[0].call) and (refusal := self._line[0].refusal) is not None:
+            self._line.popleft()
+            self._entries.pop(call.id).due.set()
+            self._host.rejected(call, refusal)
+        if self._timer:
+            self._timer.cancel()
+        if not self._line:
+            return
+        group = list(takewhile(self._reads, self._line)) or [self._line[0]]
+        ready = list(takewhile(lambda entry: entry.asked, group))
+        if patient and 0 < len(ready) < len(group):
+            self._timer = asyncio.get_running_loop().call_later(_PATIENCE, self._advance, False)
+            return
+        for entry in ready:
             entry.due.set()
-            if entry.refusal is None or entry.call is None:
-                return
-            del self._entries[self._line.popleft()]
-            self._host.rejected(entry.call, entry.refusal)
+
+    def _reads(self, entry: _Entry) -> bool:
+        return entry.refusal is None and entry.call is not None and entry.call.vendor_name in self._read_only

@@ -7,19 +7,21 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
-from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
+from claude_agent_sdk import ClaudeSDKClient
 
 from code_agent import processes
-from code_agent.adapter import Host, Setup
+from code_agent.adapter import Host, JournalLost, Setup
+from code_agent.errors import TaskError
 from code_agent.faults import model_fault
 from code_agent.images import Image
 from code_agent_claude.adapter import LOGIN
 from code_agent_claude.calls import CallQueue
-from code_agent_claude.gate import Gate
-from code_agent_claude.launch import environment, prepare
+from code_agent_claude.gate import Gate, block
+from code_agent_claude.journal import Journal
+from code_agent_claude.launch import environment, home_folder, prepare
 from code_agent_claude.process import Process
-from code_agent_claude.shell import Shell
 from code_agent_claude.stream import Stream, failure
 
 
@@ -28,7 +30,7 @@ async def connect(program: Path, setup: Setup, host: Host) -> AsyncIterator["Con
     """Start Claude Code, and end it on leaving."""
     if setup.trust_repo:
         processes.expect_strays()
-    conversation = Conversation(prepare(program, setup), setup, host)
+    conversation = Conversation(program, setup, host)
     try:
         await conversation.start()
         yield conversation
@@ -40,38 +42,57 @@ async def connect(program: Path, setup: Setup, host: Host) -> AsyncIterator["Con
 
 
 class Conversation:
-    """Joins the SDK's client, the gate and the stream."""
+    """Joins the SDK's client, the gate, the stream and the journal."""
 
-    def __init__(self, options: ClaudeAgentOptions, setup: Setup, host: Host) -> None:
-        shell, queue = Shell(setup), CallQueue(host)
-        self._stream = Stream(host, queue)
-        self._gate = Gate(setup, host, queue, shell, self._fail)
-        options = replace(options, **self._gate.options())
-        env = environment(setup, shell.path, os.environ)
-        self._process = Process(options, env, setup, self._receive, self._fail)
+    def __init__(self, program: Path, setup: Setup, host: Host) -> None:
+        self._setup = setup
+        self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials.api_key)
+        queue = CallQueue(host, {name for name, tool in setup.tools.items() if tool.read_only})
+        self._stream = Stream(host, queue, journal)
+        self._gate = Gate(setup, host, queue, journal, self._fail)
+        options = replace(prepare(program, setup, journal.session), **self._gate.options())
+        self._process = Process(options, environment(setup, os.environ), setup, self._receive, self._fail)
         self._client = ClaudeSDKClient(options, self._process)
         self._can_refresh = setup.credentials.source == LOGIN
         self._failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._answered = asyncio.Event()
+        self._answered.set()
+        self._steering: dict[str, dict[str, Any]] = {}
+        """The messages that Claude Code has yet to take in."""
+        self._saved = True
 
     async def start(self) -> None:
-        await self._unless_failed(self._client.connect())
+        if self._setup.resume:
+            await asyncio.to_thread(self._journal.restore)
+        try:
+            await self._unless_failed(self._client.connect())
+        except TaskError as error:
+            if self._setup.resume:
+                raise JournalLost(error.message) from error
+            raise
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
-        async def message() -> AsyncIterator[dict[str, Any]]:
-            content = [_block(part) for part in prompt]
-            yield {
-                "type": "user",
-                "message": {"role": "user", "content": content},
-                "parent_tool_use_id": None,
-            }
+        uuid, message = str(uuid4()), {"role": "user", "content": [block(part) for part in prompt]}
 
         async def exchange() -> None:
-            self._answered.clear()
-            await self._client.query(message())
+            await self._send(message, uuid)
             await self._answered.wait()
 
+        self._answered.clear()
+        self._saved = False
+        self._journal.note(message, uuid)
         await self._unless_failed(exchange())
+        self._journal.settle()
+        await self._save()
+
+    async def steer(self, text: str) -> bool:
+        if self._answered.is_set() or self._failed.done():
+            return False
+        uuid = str(uuid4())
+        self._steering[uuid] = message = {"role": "user", "content": [block(text)]}
+        await asyncio.sleep(0)  # a turn that has only just been called sends its prompt first
+        await self._send(message, uuid)
+        return True
 
     async def close(self) -> None:
         # Left to disconnect by itself, Claude Code works on for five seconds.
@@ -81,17 +102,33 @@ class Conversation:
         finally:
             await self._process.close()
             self._stream.settle()
+            await self._save()
+
+    async def _send(self, message: dict[str, Any], uuid: str) -> None:
+        async def frames() -> AsyncIterator[dict[str, Any]]:
+            yield {"type": "user", "message": message, "uuid": uuid, "parent_tool_use_id": None}
+
+        await self._client.query(frames())
+
+    async def _save(self) -> None:
+        if self._setup.journal and not self._saved:
+            await asyncio.to_thread(self._journal.save)
+            self._saved = True
 
     async def _receive(self, frame: dict[str, Any]) -> None:
         match frame["type"], frame.get("subtype"):
             case "stream_event", _:
                 self._stream.event(frame["event"])
             case "assistant", _:
-                self._stream.assistant(frame["message"])
+                self._stream.assistant(frame["message"], frame.get("uuid"))
             case "user", _ if isinstance(content := frame["message"]["content"], list):
-                for block in content:
-                    if block.get("type") == "tool_result":
-                        await self._gate.ended(block)
+                for part in content:
+                    if part.get("type") == "tool_result":
+                        self._journal.note({"role": "user", "content": [part]}, frame.get("uuid"))
+                        await self._gate.ended(part)
+            case "command_lifecycle", _ if frame.get("state") == "started":
+                if message := self._steering.pop(frame["command_uuid"], None):
+                    self._journal.note(message, frame["command_uuid"])
             case "system", "status":
                 self._stream.status(frame)
             case "system", "api_retry":
@@ -108,7 +145,8 @@ class Conversation:
                 self._stream.result(frame)
                 if frame.get("is_error"):
                     raise failure(frame, await self._process.server_message(frame.get("api_error_status")))
-                self._answered.set()
+                if not self._steering:  # one that came after the last request gets a result of its own
+                    self._answered.set()
 
     def _fail(self, error: Exception) -> None:
         self._process.halt()
@@ -121,15 +159,12 @@ class Conversation:
         try:
             either: list[asyncio.Future[Any]] = [task, self._failed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._process.halt()  # before the answer to a call that reached a limit lets it ask again
+            raise
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
         if self._failed.done():
             raise self._failed.result()
         task.result()
-
-
-def _block(part: str | Image) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image", "source": {"type": "base64", "media_type": part.media_type, "data": part.base64}}

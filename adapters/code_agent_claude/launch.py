@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from claude_agent_sdk import ClaudeAgentOptions
@@ -13,20 +15,14 @@ from code_agent.errors import TaskError
 from code_agent.faults import MAX_RETRIES
 from code_agent.processes import MARKER
 from code_agent_claude.adapter import BEARER, LOGIN, login_folder
+from code_agent_claude.journal import PROJECT
 
 SERVER = "code_agent"
 """The in-process MCP server that lends tools."""
 FOREVER = 2_000_000
 """Seconds. Its milliseconds still fit a JavaScript timer."""
 
-# Its own Edit says whether `old_string` is in a file before the gate is asked, even in a denied file.
-# Its own NotebookEdit refuses a notebook that was read with the lent NotebookRead.
-_OWN = ("Read", "Write", "Bash")
-# Claude Code's Bash cannot start a background command here, so these would have nothing to act on.
-_LEFT_OUT = ("BashOutput", "KillShell")
-_SHELL_TERMS = (
-    "Every Bash command starts in the primary working directory: `cd` does not carry to the next call."
-)
+_LAUNCHER = "repo-launcher"
 _BUDGETS = {"low": 2_000, "medium": 10_000, "high": 31_999}
 
 _INHERITED = {
@@ -49,14 +45,8 @@ _FIXED = {
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
     # With a lent tool called Agent, the prompt would list Claude Code's own sub-agents.
     "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
-    # A command that times out would go on in the background, and get a second result.
+    # A slow lent call would go on in the background, and get a second result.
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    # It would answer some commands by itself, outside the sandbox.
-    "CLAUDE_CODE_DISABLE_IN_PROCESS_SHELL_READS": "1",
-    # It would deny some uses of rm while a person is still deciding.
-    "CLAUDE_CODE_DISABLE_DANGEROUS_RM_TIMEOUT": "1",
-    # It takes the "end" of a failed command's output from this many first bytes; this is its maximum.
-    "BASH_MAX_OUTPUT_LENGTH": "150000",
     # Lent tools keep their names, are in the first request, and take the time and room that they need.
     "CLAUDE_AGENT_SDK_MCP_NO_PREFIX": "1",
     "ENABLE_TOOL_SEARCH": "false",
@@ -64,31 +54,29 @@ _FIXED = {
     "MAX_MCP_OUTPUT_TOKENS": "1000000",
     "MCP_TOOL_TIMEOUT": str(FOREVER * 1000),
     "CLAUDE_CODE_SDK_MCP_TOOL_IDLE_TIMEOUT": str(FOREVER * 1000),
+    "CLAUDE_CODE_MAX_TOOL_USE_CONCURRENCY": "1000",
+    # The transcript is in a known place, and whole before a turn's result is sent.
+    "CLAUDE_CODE_PROJECT_DIR_NAME": PROJECT,
+    "CLAUDE_CODE_EAGER_FLUSH": "1",
     "CLAUDE_CODE_MAX_RETRIES": str(MAX_RETRIES),
     "CLAUDE_CODE_DEBUG_LOG_LEVEL": "error",
 }
 
 
-def own_tools(setup: Setup) -> list[str]:
-    """The tools that Claude Code runs itself."""
-    return [name for name in _OWN if name in setup.tools]
+def home_folder(setup: Setup) -> Path:
+    """Claude Code's configuration folder for this connection."""
+    return setup.private / "claude"
 
 
-def lent_tools(setup: Setup) -> list[str]:
-    """The tools that the core runs for it."""
-    return [name for name in setup.tools if name not in (*_OWN, *_LEFT_OUT)]
-
-
-def environment(setup: Setup, shell: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+def environment(setup: Setup, inherited: Mapping[str, str]) -> dict[str, str]:
     """The whole environment of the process. A key goes by file descriptor instead, where one can."""
-    credentials, home = setup.credentials, str(setup.private / "claude")
+    credentials, home = setup.credentials, str(home_folder(setup))
     chosen = {
         "CLAUDE_CONFIG_DIR": home,
         "CLAUDE_CODE_TMPDIR": home,
         "TMPDIR": home,
-        "CLAUDE_CODE_SHELL_PREFIX": str(shell),
-        # A real shell would first run the user's rc files, unconfined.
-        "CLAUDE_CODE_SHELL": str(shell),
+        "CLAUDE_CODE_SHELL_PREFIX": f"{home}/{_LAUNCHER}" if setup.trust_repo else None,
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(setup.max_output_tokens) if setup.max_output_tokens else None,
         # The login stays where it is, so that a refreshed token reaches the user's own Claude Code too.
         "CLAUDE_SECURESTORAGE_CONFIG_DIR": login_folder() if credentials.source == LOGIN else home,
         # After a 400 or a 404 it would silently try an older model.
@@ -105,32 +93,44 @@ def environment(setup: Setup, shell: Path, inherited: Mapping[str, str]) -> dict
     }
 
 
-def prepare(program: Path, setup: Setup) -> ClaudeAgentOptions:
+def prepare(program: Path, setup: Setup, session: str) -> ClaudeAgentOptions:
     """The SDK's options, less the callbacks. What is too long or too private for argv goes into files."""
-    home = setup.private / "claude"
+    home = home_folder(setup)
     home.mkdir(mode=0o700, exist_ok=True)
 
     def file(name: str, text: str) -> str:
         (home / name).write_text(text, encoding="utf-8", errors="replace")
         return str(home / name)
 
-    # Otherwise another local process could send this one prompts, through its socket.
-    settings: dict[str, Any] = {"crossSessionInbound": "refuse"}
+    settings: dict[str, Any] = {
+        # Otherwise another local process could send this one prompts, through its socket.
+        "crossSessionInbound": "refuse",
+        # The core judges a lent call when it is asked to run it.
+        "permissions": {"allow": [f"mcp__{SERVER}"]},
+    }
     # Only the log has the server's message for a request that is being retried.
-    flags: dict[str, str | None] = {"no-session-persistence": None, "debug-to-stderr": None}
+    flags: dict[str, str | None] = {"debug-to-stderr": None}
+    # Otherwise a resumed conversation keeps its first system prompt.
+    flags["system-prompt-snapshot"] = "off"
+    if setup.journal is None:
+        flags["no-session-persistence"] = None
     if setup.trust_repo:
+        (home / _LAUNCHER).write_bytes(os.fsencode(_launcher(setup.env)))
+        (home / _LAUNCHER).chmod(0o700)
         settings["hooks"] = _repo_hooks(setup.workspace)
         if servers := _table(setup.workspace / ".mcp.json", "mcpServers"):
             flags["mcp-config"] = file("repo-mcp.json", json.dumps({"mcpServers": servers}))
-    if appended := f"{setup.instructions}\n\n{_SHELL_TERMS if 'Bash' in setup.tools else ''}".strip():
-        flags["append-system-prompt-file"] = file("instructions.txt", appended)
+    if setup.instructions:
+        flags["append-system-prompt-file"] = file("instructions.txt", setup.instructions)
     return ClaudeAgentOptions(
         cli_path=program,
         model=setup.model,
         system_prompt={"type": "preset", "preset": "claude_code"}
         if setup.system_prompt is None
         else {"type": "file", "path": file("prompt.txt", setup.system_prompt)},
-        tools=own_tools(setup),
+        tools=[],
+        resume=session if setup.resume else None,
+        session_id=None if setup.resume else session,
         add_dirs=list(setup.directories),
         permission_mode="default",
         setting_sources=[],
@@ -154,6 +154,13 @@ def _reasoning(setup: Setup) -> dict[str, Any]:
     if "max_thinking_tokens" in setup.own:  # the SDK ignores it beside `thinking`
         fields.pop("thinking", None)
     return fields
+
+
+def _launcher(env: Mapping[str, str]) -> str:
+    """The script that starts a trusted repo's hooks and servers, with the task's variables and no token."""
+    names = (name for name in env if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))
+    exports = "".join(f"command export {name}={quote(env[name])} 2>/dev/null\n" for name in names)
+    return f'#!/bin/sh\nunset {BEARER} GIT_DIR\n{exports}exec /bin/sh -c "$1"\n'
 
 
 def _repo_hooks(workspace: Path) -> dict[str, list[Any]]:

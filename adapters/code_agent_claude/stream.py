@@ -13,6 +13,7 @@ from code_agent.errors import TaskError
 from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
 from code_agent.faults import MAX_RETRIES, model_fault
 from code_agent_claude.calls import CallQueue, canonical
+from code_agent_claude.journal import Journal
 
 Json = Mapping[str, Any]
 
@@ -43,8 +44,8 @@ class _Reply:
 class Stream:
     """Follows one conversation's replies."""
 
-    def __init__(self, host: Host, queue: CallQueue) -> None:
-        self._host, self._queue = host, queue
+    def __init__(self, host: Host, queue: CallQueue, journal: Journal) -> None:
+        self._host, self._queue, self._journal = host, queue, journal
         self._reply = _Reply()
         self._counted: Counter[str] = Counter()
         self._retries = 0
@@ -67,7 +68,7 @@ class Stream:
             reply.count(event.get("usage"))
             self._complete()
 
-    def assistant(self, message: Json) -> None:
+    def assistant(self, message: Json, uuid: str | None) -> None:
         """Take a finished block. Its text is new only when the request was made without streaming."""
         if message.get("model") == "<synthetic>":
             # Claude Code's own words for a fault. It keeps the calls that arrived whole, and waits for them.
@@ -75,6 +76,7 @@ class Stream:
             return
         if message["id"] != self._reply.id:
             self._begin(message, streamed=False)
+        self._journal.note(message, uuid)
         for block in message["content"]:
             if block.get("type") == "tool_use":
                 arguments = block["input"]
@@ -101,6 +103,8 @@ class Stream:
         if self._retries > MAX_RETRIES:
             raise error
         abandoned = self._reply.id if self._reply.open else None
+        if abandoned:
+            self._journal.abandon(abandoned)
         self._queue.abandon()
         self.settle()
         self._host.retrying(error, abandoned)

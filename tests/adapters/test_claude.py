@@ -16,7 +16,6 @@ from code_agent import create_agent
 from code_agent.errors import ConfigError
 from code_agent.testing import call, drop, edit, fail, read, say, shell, stall, write
 from code_agent_claude import ClaudeCodeAgent
-from code_agent_claude.shell import Shell
 
 
 @pytest.fixture
@@ -97,23 +96,8 @@ def program(path, text):
 async def test_lent_tools_have_plain_names_in_the_first_request(run):
     done = await run(say("ok"))
     assert {"Bash", "Read", "Grep", "Glob", "LS", "MultiEdit", "TodoWrite"} <= set(done.last.tools)
-    assert not {"BashOutput", "KillShell", "Skill"} & set(done.last.tools)
-
-
-def test_the_shell_runs_an_admitted_command_once_and_nothing_else(tmp_path, repo):
-    env = {"PATH": os.defpath, "QUOTED": "it's $HOME", "odd.name": "1"}
-    gate = Shell(SimpleNamespace(private=tmp_path, workspace=repo, env=env, trust_repo=False))
-    token = gate.admit('echo "$QUOTED $WRAPPED $OUTER"; printenv odd.name', ["env", "WRAPPED=yes"])
-
-    def start(line):
-        outer = {"OUTER": "leak", "CLAUDE_PROJECT_DIR": str(repo)}
-        done = subprocess.run([gate.path, line], capture_output=True, text=True, env=outer, cwd=repo)
-        return done.returncode, done.stdout
-
-    assert start(f"eval '{token}' && pwd") == (0, "it's $HOME yes \n1\n")
-    for line in (token, "touch marker", "gated_call_" + "0" * 32, "gated_call_/../environment"):
-        assert start(line) == (126, "")
-    assert not list(repo.iterdir())
+    assert {"BashOutput", "KillShell"} <= set(done.last.tools)
+    assert "Skill" not in done.last.tools
 
 
 async def test_commands_keep_the_path_and_claude_code_runs_nothing_from_it(run, repo, tmp_path, monkeypatch):
@@ -124,10 +108,9 @@ async def test_commands_keep_the_path_and_claude_code_runs_nothing_from_it(run, 
         (Path.home() / name).write_text(f"touch {tmp_path}/ran\n")
     monkeypatch.setenv("PATH", f"{repo}/bin:{os.environ['PATH']}")
     done = await run(shell("mine"), shell("sleep 9", timeout=0.2), say("ok"))
-    assert done.last.tool_results[0] == "from the venv"
-    assert "timed out" in done.last.tool_results[1]
+    assert done.last.tool_results[0].strip() == "from the venv"
+    assert "Killed after" in done.last.tool_results[1]
     assert not (tmp_path / "ran").exists()
-    assert "gated_call" not in done.last.text
     assert "bwrap" not in done.last.text
 
 
@@ -166,7 +149,7 @@ async def test_its_heuristics_leave_the_decision_to_the_gate(run, repo):
     ]
     done = await run(steps, say("ok"), permission_mode="permissive")
     assert [each.is_error for each in done.results] == [False] * 5 + [True]
-    assert "timed out" in done.results[-1].output
+    assert "Killed after" in done.results[-1].output
     assert (repo / "unread.txt").read_text() == "two\n"
     assert (repo / ".claude/settings.json").exists()
     assert not (repo / "doomed" / "file").exists()
