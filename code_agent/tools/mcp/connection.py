@@ -83,11 +83,13 @@ class Connection:
     def end(self, reason: str) -> None:
         if self.reason is None and not self._leaving:
             self.reason = reason
-            self.owner.cancel()
+            if not self.owner.cancelling():  # a second time would interrupt its cleaning up
+                self.owner.cancel()
 
     async def relist(self) -> None:
         self._changed = False
-        offers, tools = self.client.server_capabilities, {}
+        offers = self.client.server_capabilities
+        tools: dict[str, Listed] = {}
         try:
             for page in await pages(self.client.list_tools) if offers.tools else ():
                 tools |= {tool.name: self._listed(tool) for tool in page.tools}
@@ -118,7 +120,8 @@ class Connection:
             client_info=types.Implementation(name="code-agent", version="1"),
             elicitation_callback=self.calls.elicit,
             message_handler=self._notified,
-            validate_tool_results=False,  # the call has run by then, so its result is worth more than an error
+            validate_tool_results=False,  # the call has run by then; a flawed result beats an error
+            middleware=[_mend_schemas],
             cache=None,
         )
         try:
@@ -157,9 +160,21 @@ class Connection:
             own_name=tool.name,
             title=title,
             description=tool.description or title or tool.name,
-            schema=acceptable(tool.input_schema),
+            schema=tool.input_schema,
             read_only=hints.read_only_hint is True,
         )
+
+
+async def _mend_schemas(
+    message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]
+) -> dict[str, Any]:
+    """Before `mcp` sees a list of tools: it refuses them all if one's schema has no `type`."""
+    result = await call_next(message)
+    if message.method == "tools/list":
+        for tool in result.get("tools", ()):
+            tool["inputSchema"] = acceptable(tool.get("inputSchema") or {})
+            tool.pop("outputSchema", None)
+    return result
 
 
 async def pages(fetch: Callable[..., Awaitable[Page]]) -> list[Page]:

@@ -153,6 +153,8 @@ class Mcp(Section):
             path, given = given, read_config(Path(given))
             if not isinstance(given, Mapping) or not given.keys() & _KEYS:
                 raise ValueError(f'the file {path} has no "mcpServers"')
+            if any(isinstance(given.get(key), str) for key in _KEYS[:3]):
+                raise ValueError(f"the file {path} names another file; it must list the servers itself")
         if isinstance(given, list | tuple):
             return {"servers": given}
         if not isinstance(given, Mapping):

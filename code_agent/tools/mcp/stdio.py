@@ -59,11 +59,11 @@ class Stdio:
             with arrivals, incoming, outgoing, departures:
                 yield incoming, outgoing
         finally:
+            for pump in pumps:  # first, or they would report this ending as a loss
+                pump.cancel()
             try:
                 await _ask_to_end(process)
             finally:
-                for pump in pumps:
-                    pump.cancel()
                 await processes.kill(process)
                 await asyncio.gather(*pumps, return_exceptions=True)
                 await asyncio.to_thread(processes.kill_strays, name)
@@ -75,16 +75,16 @@ class Stdio:
         env |= {name: value.get_secret_value() for name, value in server.env.items()}
         env[processes.MARKER] = processes.marker(name)
         processes.expect_strays()
+        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "limit": MAX_MESSAGE_BYTES}
+        argv = [server.command, *server.args]
+        spawning = asyncio.create_task(processes.spawn(argv, env=env, cwd=server.cwd, **pipes))
         try:
-            return await processes.spawn(
-                [server.command, *server.args],
-                env=env,
-                cwd=server.cwd,
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=PIPE,
-                limit=MAX_MESSAGE_BYTES,
-            )
+            # Cancelled midway, asyncio kills only the leader, then waits for its children to close the pipes.
+            return await asyncio.shield(spawning)
+        except asyncio.CancelledError:
+            with suppress(OSError):
+                await processes.kill(await spawning)
+            raise
         except OSError as error:
             if not server.cwd.is_dir():
                 raise ConnectionError(f"its cwd {server.cwd} is not a folder") from None
