@@ -32,7 +32,12 @@ class CodexAgent(Adapter):
     """OpenAI's Codex. `binary` names a `codex` of your own, in place of the wheel's."""
 
     name = "codex"
-    capabilities = Capabilities(vendor="openai", packages=("openai-codex-cli-bin",))
+    capabilities = Capabilities(
+        vendor="openai",
+        packages=("openai-codex-cli-bin",),
+        refuses=frozenset({"temperature", "max_output_tokens"}),
+        resumes=True,
+    )
 
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
         super().__init__(**defaults)

@@ -77,7 +77,7 @@ class Server:
             self._raise_if_ended()
             if "error" not in reply or reply["error"].get("code") != _OVERLOADED or attempt == 20:
                 break
-            await asyncio.sleep(random.uniform(0.5, 1) * min(0.02 * 2**attempt, 2))
+            await asyncio.wait([self._life], timeout=random.uniform(0.5, 1) * min(0.02 * 2**attempt, 2))
         if "error" in reply:
             raise _refusal(method, reply["error"])
         result: Json = reply["result"]
@@ -92,7 +92,7 @@ class Server:
         self.send({"id": request["id"], "error": {"code": -32601, "message": "This client cannot do that."}})
 
     def errand(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Run work that must go on when whoever wanted it is cancelled."""
+        """Run work that must go on when whoever wanted it is cancelled. It must end with the server."""
         task = asyncio.create_task(work)
         self._errands.add(task)
         task.add_done_callback(self._errands.discard)
@@ -146,8 +146,6 @@ class Server:
             failure = TaskError("crashed", f"Codex could not start: {error}. Check {self.binary}.")
         finally:
             self._fail(failure)
-            for task in self._errands:
-                task.cancel()
             if process:
                 await processes.kill(process)
             await self.endpoint.close()

@@ -27,6 +27,8 @@ _FEATURES_OFF = (
     *("skill_search", "skill_mcp_dependency_install"),
     # An unreachable server would be retried without end.
     "unbounded_connection_retries",
+    # Steering would cut off the reply in flight, and its usage would be lost.
+    "instant_interrupt",
 )
 FIXED: Json = {
     **{f"features.{name}": False for name in _FEATURES_OFF},
@@ -106,7 +108,7 @@ def thread(setup: Setup, *, tools: list[Json], login: bool, gate: str, hooks: Js
             "tool_timeout_sec": _FOR_EVER,
         },
     }
-    surroundings = f"The working directory is {setup.workspace}. The shell is bash. Today is {date.today()}."
+    surroundings = f"The working directory is {setup.workspace}. The shell is bash."
     return {
         "cwd": str(setup.workspace),
         "model": setup.model,
@@ -136,6 +138,11 @@ def _provider(setup: Setup, login: bool) -> Json:
         **({"base_url": url} if url else {}),
         **({"experimental_bearer_token": key} if key else {}),
     }
+
+
+def today() -> Json:
+    content = [{"type": "input_text", "text": f"Today is {date.today()}."}]
+    return {"type": "message", "role": "developer", "content": content}
 
 
 def user_input(prompt: Sequence[str | Image]) -> list[Json]:

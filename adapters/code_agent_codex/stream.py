@@ -60,6 +60,8 @@ class Stream:
         self._steps: list[Step] = []
         self.retries = 0
         """How often the present request has been repeated."""
+        self.unanswered = False
+        """Whether a user's message has come since the model's last reply."""
 
     def delta(self, method: str, params: Json) -> bool:
         """Report a piece of text, if that is what this is."""
@@ -77,6 +79,8 @@ class Stream:
         match method, params:
             case "item/started" | "item/completed", {"item": {"type": "fileChange" | "mcpToolCall"} as item}:
                 await self._gate.progressed(item)
+            case "item/started", {"item": {"type": "userMessage"}}:
+                self.unanswered = True
             case "item/started", {"item": {"type": "contextCompaction"}}:
                 self._host.emit(StatusEvent(phase="compacting"))
             case "item/completed", {"item": {"type": "agentMessage", "id": item_id, "text": text}}:
@@ -120,6 +124,7 @@ class Stream:
         self._message_id = None
         self._streamed.clear()
         self.retries = 0
+        self.unanswered = False
         # A step follows its calls' results, and in code mode their ids are not known until they run.
         if not self._calls:
             self.flush()

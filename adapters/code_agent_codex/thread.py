@@ -8,11 +8,12 @@ from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from code_agent.adapter import Host, Setup
+from code_agent.adapter import Host, JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.images import Image
 from code_agent_codex import lending, settings
 from code_agent_codex.gate import Gate
+from code_agent_codex.journal import NOTED, Journal
 from code_agent_codex.server import Server
 from code_agent_codex.settings import Json
 from code_agent_codex.stream import Stream, fault
@@ -42,6 +43,8 @@ class Thread:
         self._host = host
         self._id = ""
         self._url = ""
+        self._journal = Journal(setup.journal) if setup.journal else None
+        self._prompted = False
         self._queue: deque[Json | _Hook | BaseException] = deque()
         self._arrived = asyncio.Event()
         self._starting: asyncio.Task[Json] | None = None
@@ -57,6 +60,7 @@ class Thread:
 
     async def start(self) -> None:
         server, setup = self._server, self._setup
+        history = await asyncio.to_thread(self._journal.read) if self._journal and setup.resume else []
         await server.ready()
         patches = setup.model is None or await server.knows(setup.model)
         lent = lending.lent_names(setup.tools, patches=patches)
@@ -75,19 +79,41 @@ class Thread:
         started = await asyncio.shield(self._starting)
         self._id = started["thread"]["id"]
         self._stream = Stream(self._host, self._gate, started["model"])
-        server.inboxes[self._id] = self._put
+        server.inboxes[self._id] = self._receive
+        try:
+            # Injecting also makes Codex build the thread's context now, and not in the first turn.
+            items = [*history, settings.today()]
+            await self._request("thread/inject_items", {"threadId": self._id, "items": items})
+        except TaskError as error:
+            if history and error.code == "bad_request":
+                raise JournalLost(error.message) from error
+            raise
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
         error = await self._run(settings.user_input(prompt))
         # Codex gives up at once on a 429 with no Retry-After. A turn with no input repeats the request.
-        while error:
-            self._stream.retrying(error)
-            await asyncio.sleep(0.1 * 2**self._stream.retries)
+        # It also answers a message that Codex took in too late for the turn that it was meant to steer.
+        while error or self._stream.unanswered:
+            if error:
+                self._stream.retrying(error)
+                await asyncio.sleep(0.1 * 2**self._stream.retries)
             error = await self._run([])
+
+    async def steer(self, text: str) -> bool:
+        if not self._turn:
+            return False
+        try:
+            turn = (await asyncio.shield(self._turn))["turn"]["id"]
+            params = {"threadId": self._id, "expectedTurnId": turn, "input": settings.user_input([text])}
+            await self._request("turn/steer", params)
+        except TaskError:
+            return False
+        return True
 
     async def _run(self, parts: list[Json]) -> TaskError | None:
         """One of Codex's turns. Returns the model's fault, if that ended it."""
         params: Json = {"threadId": self._id, "input": parts}
+        self._stream.unanswered = False
         self._turn = self._server.errand(self._request("turn/start", params))
         await asyncio.shield(self._turn)
         queue, stream = self._queue, self._stream
@@ -152,9 +178,22 @@ class Thread:
             self._server.inboxes.pop(self._id, None)
             self._server.endpoint.remove(self._url)
 
-    def _put(self, message: Json | _Hook | BaseException) -> None:
-        if self._verbose and isinstance(message, dict):
+    def _receive(self, message: Json | TaskError) -> None:
+        if isinstance(message, dict):
             self._trace("<-", message)
+            method = message["method"]
+            self._prompted = self._prompted or method == "turn/started"
+            if not self._prompted and "id" not in message:
+                return  # the echo of what was injected
+            if self._journal and method in NOTED:
+                try:
+                    self._journal.note(method, message["params"])
+                except OSError as error:
+                    advice = "Free some space in the temporary folder."
+                    self._put(TaskError("internal", f"The conversation cannot be saved: {error}. {advice}"))
+        self._put(message)
+
+    def _put(self, message: Json | _Hook | BaseException) -> None:
         self._queue.append(message)
         self._arrived.set()
 

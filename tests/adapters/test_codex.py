@@ -248,7 +248,7 @@ async def test_what_a_post_hook_adds_reaches_the_model_after_a_patch(run, script
 
 
 async def test_compaction_is_announced_and_billed(run, scripted_model):
-    vendor = {"openai": {"config": {"model_auto_compact_token_limit": 100}}}
+    vendor = {"openai": {"config": {"model_auto_compact_token_limit": 500}}}
     result = await run(shell("true"), say("A summary"), model="gpt-5.5", vendor=vendor)
 
     assert "compacting" in [each.phase for each in run.events if each.type == "status"]
