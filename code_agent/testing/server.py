@@ -98,15 +98,18 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             data = self._read_body()
             if route not in _ROUTES:
-                return self._not_found()
+                self._not_found()
+                return
             headers = {name.lower(): value for name, value in self.headers.items()}
             request = Request(api, self.path, headers, json.loads(data))
             wire.parse(request)
         except (ValueError, LookupError, TypeError, AttributeError, EOFError, zlib.error) as error:
             self.close_connection = True
-            return self._refuse(wire, Fail(400, f"The scripted model cannot read this request: {error!r}"))
+            self._refuse(wire, Fail(400, f"The scripted model cannot read this request: {error!r}"))
+            return
         if route.endswith("count_tokens"):
-            return self._send_json(200, {"input_tokens": len(request.text) // 4})
+            self._send_json(200, {"input_tokens": len(request.text) // 4})
+            return
         steps, number = self.server.answer(request)
         reply = lay_out(steps, request, number)
         if request.body.get("stream"):
@@ -138,7 +141,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_stream(self, wire: Wire, reply: Reply) -> None:
         if failure := self._suffer(reply.opening):
             if not wire.fails_in_stream(failure):
-                return self._refuse(wire, failure)
+                self._refuse(wire, failure)
+                return
             reply.parts = [failure]
         self.send_response(200)
         self.send_header("content-type", "text/event-stream; charset=utf-8")
@@ -150,7 +154,7 @@ class _Handler(BaseHTTPRequestHandler):
         pending = bytearray()
 
         def flush(end: bytes = b"") -> None:
-            self.wfile.write((b"%x\r\n%b\r\n" % (len(pending), pending) if pending else b"") + end)
+            self.wfile.write((b"%x\r\n%b\r\n" % (len(pending), bytes(pending)) if pending else b"") + end)
             pending.clear()
 
         for frame in frames:

@@ -20,9 +20,10 @@ error = chat.error
 def parse(request: Request) -> None:
     request.system_parts += texts(request.body.get("instructions"), request)
     request.offered += _tools(request.body.get("tools") or [])
-    items = request.body["input"]
+    given = request.body["input"]
+    items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
     replying = False
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    for item in items:
         kind, role = item.get("type", "message"), item.get("role")
         # A reply is a run of the model's own items.
         from_model = role == "assistant" or kind == "reasoning" or kind.endswith("_call")
@@ -113,7 +114,7 @@ def _tools(tools: list[Json], namespace: str | None = None) -> Iterator[Tool]:
         if tool["type"] == "namespace":
             yield from _tools(tool["tools"], tool["name"])
             continue
-        yield Tool(tool.get("name", tool["type"]), namespace, freeform=tool["type"] == "custom")
+        yield Tool(tool.get("name") or tool["type"], namespace, freeform=tool["type"] == "custom")
         if (tool["type"], tool.get("name")) == ("custom", "exec"):
             for name, takes_text in _NESTED_TOOL.findall(tool.get("description", "")):
                 yield Tool(name, freeform=bool(takes_text), nested=True)
