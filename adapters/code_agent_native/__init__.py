@@ -1,5 +1,6 @@
 """The native loop: a coding agent inside this process, on openai-agents' Runner."""
 
 from code_agent_native.adapter import NativeAgent
+from code_agent_native.image_stores import FileImageStore, ImageStore, MemoryImageStore
 
-__all__ = ["NativeAgent"]
+__all__ = ["FileImageStore", "ImageStore", "MemoryImageStore", "NativeAgent"]

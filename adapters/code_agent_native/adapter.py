@@ -12,9 +12,10 @@ from code_agent.options import Options
 from code_agent.permissions.hooks import parse_hooks
 from code_agent_native.accounts import find_account
 from code_agent_native.pools import Pools, tls_context
+from code_agent_native.settings import KEYS, as_vendor_keys, own_settings, second_accounts, settings_of
 from code_agent_native.wires import load_wire
 
-_KEYS = ("hooks", "model")
+_KEYS = ("hooks", "model", *KEYS)
 
 
 class NativeAgent(Adapter):
@@ -26,7 +27,7 @@ class NativeAgent(Adapter):
     )
 
     def __init__(self, **defaults: Any) -> None:
-        super().__init__(**defaults)
+        super().__init__(**as_vendor_keys(defaults))
         self._pools = Pools()
 
     def overrides(self, section: Mapping[str, Any]) -> Overrides:
@@ -37,11 +38,17 @@ class NativeAgent(Adapter):
         if model is not None and not (isinstance(model, str) and model):
             raise ConfigError('vendor.native.model must be the name of a model, such as "gpt-5.5".')
         return Overrides(
-            model=model, hooks={} if hooks is None else parse_hooks(hooks, "vendor.native.hooks")
+            model=model,
+            hooks={} if hooks is None else parse_hooks(hooks, "vendor.native.hooks"),
+            own=own_settings(section),
         )
 
     def credentials(self, options: Options) -> Credentials:
         return find_account(options)
+
+    def sees_images(self, options: Options) -> bool:
+        settings = settings_of(options)
+        return bool(settings.vision_model) or settings.sees(find_account(options).route)
 
     def installed(self) -> None:
         if find_spec("agents") is None:
@@ -49,7 +56,8 @@ class NativeAgent(Adapter):
 
     def check(self, options: Options) -> None:
         import_module("code_agent_native.conversation")
-        load_wire(find_account(options))
+        for account in (find_account(options), *second_accounts(options)):
+            load_wire(account)
         # The first request would import this on the event loop.
         import_module("anyio._backends._asyncio")
         tls_context()

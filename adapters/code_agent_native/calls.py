@@ -12,6 +12,7 @@ from code_agent.errors import unknown
 from code_agent.permissions.calls import HARMLESS, Call
 from code_agent.tools.tool import Tool, ToolOutput
 from code_agent_native.reply import Json
+from code_agent_native.vision import Viewer
 
 _INTERRUPTED = ToolOutput("Interrupted: this call did not run, or did not run to its end.", is_error=True)
 
@@ -31,8 +32,9 @@ class Request:
 class Calls:
     """The Runner would start a reply's calls all at once, writes too, and answer unknown ones out of turn."""
 
-    def __init__(self, tools: Mapping[str, Tool], host: Host) -> None:
+    def __init__(self, tools: Mapping[str, Tool], host: Host, viewer: Viewer | None) -> None:
         self._tools = tools
+        self._viewers = {viewer.name: viewer} if viewer else {}
         self._host = host
 
     def parse(self, item: Json) -> Request:
@@ -51,9 +53,9 @@ class Calls:
             mends["status"] = "completed"
             problem = "The reply was cut off during this call, so it did not run. Send it in smaller parts."
         tool = self._tools.get(name)
-        if tool is None:
+        if tool is None and name not in self._viewers:
             mends["name"] = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:64] or "unnamed"
-            problem = str(unknown("tool", name, self._tools))
+            problem = str(unknown("tool", name, [*self._tools, *self._viewers]))
         return Request(
             Call(item["call_id"], tool.name if tool else name, arguments, name), item | mends, problem
         )
@@ -69,9 +71,9 @@ class Calls:
                     await self._run(request)
 
     def _reads(self, request: Request) -> bool:
-        call = request.call
+        tool = None if request.problem else self._tools.get(request.call.vendor_name)
         # The harmless tools leave files alone, but change the task's state.
-        return not request.problem and self._tools[call.vendor_name].read_only and call.name not in HARMLESS
+        return tool is not None and tool.read_only and tool.name not in HARMLESS
 
     async def _run_together(self, requests: Sequence[Request]) -> None:
         try:
@@ -86,5 +88,7 @@ class Calls:
         if request.problem:
             self._host.rejected(call, request.problem)
             request.output = ToolOutput(request.problem, is_error=True)
+        elif viewer := self._viewers.get(name):
+            request.output = await viewer.run(call)
         else:
             request.output = await self._host.call_tool(name, call.input, call_id=call.id, vendor_name=name)

@@ -1,9 +1,11 @@
 """One conversation on openai-agents' Runner."""
 
 import asyncio
-from collections.abc import Sequence
-from secrets import token_hex
-from typing import cast
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, cast
 
 import httpx2
 from agents import (
@@ -19,13 +21,23 @@ from agents import (
 )
 from agents.run_config import CallModelData, ModelInputData
 
-from code_agent.adapter import Host, Setup
+from code_agent.adapter import Host, Setup, Step
+from code_agent.errors import TaskError
+from code_agent.events import Event
 from code_agent.images import Image
+from code_agent.tools.names import hashed_name
 from code_agent_native import journal
 from code_agent_native.calls import Calls, Request
+from code_agent_native.compaction import ASSUMED_WINDOW, Compactor
+from code_agent_native.history import History, tokens
+from code_agent_native.image_stores import FileImageStore
 from code_agent_native.items import result, user_message
 from code_agent_native.prompt import system_prompt
+from code_agent_native.repeats import Rambling, Repeats
 from code_agent_native.reply import Json
+from code_agent_native.settings import parse_settings
+from code_agent_native.spilling import shorten
+from code_agent_native.vision import Viewer, without_images
 from code_agent_native.wires import make_model
 
 _LEG = 4
@@ -38,10 +50,35 @@ class Conversation(RunHooks[None]):
     """Implements `adapter.Connection`. The Runner calls `_next_input`, the model, then `on_llm_end`."""
 
     def __init__(self, setup: Setup, host: Host, http: httpx2.AsyncClient) -> None:
-        self._setup = setup
-        self._calls = Calls(setup.tools, host)
-        self._history: list[Json] = []
-        self._call_ids: set[str] = set()
+        self._setup, self._host = setup, host
+        self._settings = settings = parse_settings(setup.own)
+        model = make_model(setup, cast(Host, _Overheard(host, self._emit, self._spent)), http)
+        offers = [(name, tool.description, tool.schema) for name, tool in setup.tools.items()]
+        viewer = None
+        self._admit: Callable[[Json], Json] = lambda item: item
+        """Makes an item fit for this model. It blocks if the item has images."""
+        if not settings.sees(model.route):
+            self._admit = without_images
+            if settings.vision_model:
+                viewer = Viewer(
+                    hashed_name("ViewImage") if "ViewImage" in setup.tools else "ViewImage",
+                    settings.image_store or FileImageStore((setup.journal or setup.private) / "images"),
+                    make_model(setup, host, http, settings.vision_model).ask,
+                    host,
+                )
+                offers.append((viewer.name, viewer.description, dict(viewer.schema)))
+                self._admit = viewer.put_aside
+        instructions = system_prompt(setup)
+        self._calls = Calls(setup.tools, host, viewer)
+        self._history = History(instructions + json.dumps(offers, ensure_ascii=False))
+        self._compactor = Compactor(
+            self._history,
+            settings.compaction,
+            settings.context_window or model.route.context_window or ASSUMED_WINDOW,
+            cache(lambda: make_model(setup, host, http, settings.compaction.model or setup.model)),
+            host,
+        )
+        self._repeats = Repeats(settings.max_repeats)
         self._requests: list[Request] = []
         """The last reply's calls, until their results are in the history."""
         self._steering: list[str] | None = None
@@ -49,13 +86,10 @@ class Conversation(RunHooks[None]):
         self._steps = 0
         self._agent = Agent[None](
             name="code_agent",
-            instructions=system_prompt(setup),
-            model=make_model(setup, host, http),
+            instructions=instructions,
+            model=model,
             model_settings=ModelSettings(),
-            tools=[
-                FunctionTool(name, tool.description, tool.schema, _already_run, strict_json_schema=False)
-                for name, tool in setup.tools.items()
-            ],
+            tools=[FunctionTool(*each, _already_run, strict_json_schema=False) for each in offers],
             tool_use_behavior=self._after_calls,
         )
         self._config = RunConfig(
@@ -67,23 +101,24 @@ class Conversation(RunHooks[None]):
 
     async def restore(self) -> None:
         """Take up the journal's conversation, if the setup says to."""
-        if self._setup.resume and self._setup.journal:
-            self._history = await asyncio.to_thread(journal.load, self._setup.journal)
-            self._call_ids = {item["call_id"] for item in self._history if "call_id" in item}
+        if self._setup.resume and (folder := self._setup.journal):
+            await _in_thread(lambda: self._history.replace(map(self._admit, journal.load(folder))))
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
-        self._history.append(user_message(*prompt))
+        self._history.unpin()
+        self._repeats = Repeats(self._settings.max_repeats)
         self._steering = []
         try:
-            while True:
-                self._steps = 0
-                await Runner.run(self._agent, [], max_turns=None, hooks=self, run_config=self._config)
-                if not (self._requests or self._steering):
-                    return
+            if all(isinstance(part, str) for part in prompt):
+                self._history.add(user_message(*prompt), pin=True)
+            else:
+                await _in_thread(lambda: self._history.add(self._admit(user_message(*prompt)), pin=True))
+            while await self._leg() or self._steering:
+                pass
         finally:
-            self._catch_up()
-            self._steering = None
-            await self._save()
+            unheard, self._steering = self._steering, None
+            if self._requests or unheard or self._setup.journal:
+                await _in_thread(lambda: self._close_turn(unheard))
 
     async def steer(self, text: str) -> bool:
         if self._steering is None:
@@ -91,11 +126,36 @@ class Conversation(RunHooks[None]):
         self._steering.append(text)
         return True
 
-    def _next_input(self, data: CallModelData[None]) -> ModelInputData:
-        self._catch_up()
-        return ModelInputData(
-            cast(list[TResponseInputItem], self._history.copy()), data.model_data.instructions
-        )
+    async def _leg(self) -> bool:
+        """Take a few steps, and tell whether the model has more to do."""
+        self._steps = 0
+        try:
+            await Runner.run(self._agent, [], max_turns=None, hooks=self, run_config=self._config)
+        except Rambling as rambling:
+            self._history.add(user_message(self._repeats.correction("the same text")))
+            self._host.retrying(TaskError("limit", "The model kept repeating itself."), rambling.message_id)
+        except TaskError as error:
+            if error.code != "context_overflow" or not await self._compactor.recover():
+                raise
+        else:
+            return bool(self._requests)
+        return True
+
+    async def _next_input(self, data: CallModelData[None]) -> ModelInputData:
+        if requests := self._requests:
+            circling = self._repeats.circling(requests)
+            if any(each.output.images or tokens(each.output.text) > self._result_limit for each in requests):
+                await _in_thread(self._add_results)
+            else:
+                self._add_results()
+            if circling:
+                correction = self._repeats.correction("the same calls with the same results")
+                self._history.add(user_message(correction))
+        await self._compactor.make_room()
+        while self._steering:
+            self._history.add(user_message(self._steering.pop(0)), pin=True)
+        items = cast(list[TResponseInputItem], self._history.items.copy())
+        return ModelInputData(items, data.model_data.instructions)
 
     async def on_llm_end(self, context: object, agent: object, response: ModelResponse) -> None:
         self._steps += 1
@@ -103,32 +163,63 @@ class Conversation(RunHooks[None]):
             if item.get("type") == "function_call":
                 self._requests.append(request := self._calls.parse(item))
                 item = request.item
-                # A server that counts its ids from zero repeats those of a resumed conversation.
-                if item["call_id"] in self._call_ids:
-                    item["call_id"] = f"call_{token_hex(12)}"
-                self._call_ids.add(item["call_id"])
-            self._history.append(item)
+                item["call_id"] = self._history.free_id(item["call_id"])
+            self._history.add(item)
         await self._calls.run(self._requests)
 
     def _after_calls(self, context: object, results: object) -> ToolsToFinalOutputResult:
         return ToolsToFinalOutputResult(is_final_output=self._steps >= _LEG, final_output="")
 
-    def _catch_up(self) -> None:
-        self._history += [result(each.item["call_id"], each.output) for each in self._requests]
-        self._history += map(user_message, self._steering or ())
-        self._requests, self._steering = [], []
+    def _emit(self, event: Event) -> None:
+        self._host.emit(event)
+        if event.type == "token" or event.type == "reasoning":
+            self._repeats.hear(event.message_id, event.content)
 
-    async def _save(self) -> None:
+    def _spent(self, step: Step) -> None:
+        self._history.correct(step.input_tokens)
+        self._host.spent(step)
+
+    @property
+    def _result_limit(self) -> int:
+        return min(self._settings.max_result_tokens, int(self._compactor.window) // 4)
+
+    def _add_results(self) -> None:
+        """It blocks if a result is long or has images."""
+        setup, limit = self._setup, self._result_limit
+        for request in self._requests:
+            output = request.output
+            if tokens(output.text) > limit:
+                folder = setup.scratch if "Read" in setup.tools else None
+                output = replace(output, text=shorten(request.call.name, output.text, limit, folder))
+            self._history.add(self._admit(result(request.item["call_id"], output)))
+        self._requests = []
+
+    def _close_turn(self, unheard: Sequence[str]) -> None:
+        self._add_results()
+        for text in unheard:
+            self._history.add(user_message(text))
         if folder := self._setup.journal:
-            key = self._setup.credentials.api_key
-            saving = asyncio.get_running_loop().run_in_executor(
-                None, journal.save, folder, self._history, key
-            )
-            try:
-                await asyncio.shield(saving)
-            except asyncio.CancelledError:
-                await saving  # the core copies the folder next
-                raise
+            journal.save(folder, self._history.items, self._setup.credentials.api_key)
+
+
+class _Overheard:
+    """The host, as the model sees it: its text and its usage pass through the loop."""
+
+    def __init__(self, host: Host, emit: Callable[[Event], None], spent: Callable[[Step], None]) -> None:
+        self._host, self.emit, self.spent = host, emit, spent
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._host, name)
+
+
+async def _in_thread(work: Callable[[], None]) -> None:
+    """A cancellation waits for the work, or the history and the journal would be left half made."""
+    running = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await running
+        raise
 
 
 async def _already_run(context: object, arguments: str) -> str:

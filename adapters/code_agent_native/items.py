@@ -1,6 +1,6 @@
-"""Makes and reads the items of a history, which are in the Responses format."""
+"""Makes and reads the items of a history, which are in the Responses format and are never changed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from code_agent.images import Image
 from code_agent.tools.tool import ToolOutput
@@ -24,3 +24,33 @@ def _blocks(parts: Sequence[str | Image]) -> list[Json]:
         else {"type": "input_image", "image_url": part.data_url, "detail": "auto"}
         for part in parts
     ]
+
+
+def kind(item: Json) -> str:
+    """`user`, or the item's type."""
+    return "user" if item.get("role") == "user" else item["type"]
+
+
+def text_of(item: Json) -> str:
+    if kind(item) == "function_call":
+        return f"{item['name']} {item['arguments']}"
+    body = _body(item)
+    return body if isinstance(body, str) else "\n".join(block.get("text") or "(image)" for block in body)
+
+
+def count_images(item: Json) -> int:
+    body = _body(item)
+    return 0 if isinstance(body, str) else sum(block.get("type") == "input_image" for block in body)
+
+
+def replace_images(item: Json, note: Callable[[str], str]) -> Json:
+    """The item with `note(data_url)` for each image."""
+    if not count_images(item):
+        return item
+    key = "output" if "output" in item else "content"
+    parts = [note(each["image_url"]) if "image_url" in each else each["text"] for each in item[key]]
+    return item | {key: "\n".join(parts) if key == "output" else _blocks(parts)}
+
+
+def _body(item: Json) -> str | list[Json]:
+    return item.get("output") or item.get("content") or item.get("summary") or ""

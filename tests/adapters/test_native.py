@@ -106,7 +106,7 @@ async def test_a_long_retry_after_is_not_waited_for(run, scripted_model):
 @both_wires
 @pytest.mark.parametrize("steps", [23, 24])
 async def test_a_long_turn_has_no_limit_and_only_adds_to_its_history(model, steps, run, scripted_model):
-    replies = [[think("Hm"), say("Next"), read("a") if n % 3 else call("Nope")] for n in range(steps)]
+    replies = [[think("Hm"), say("Next"), read(f"{n}") if n % 3 else call("Nope")] for n in range(steps)]
     scripted_model.script(*replies, say("Done"))
     assert (await run(model=model)).text == "Done"
     assert [len(request.tool_results) for request in scripted_model.ledger] == list(range(steps + 1))
@@ -154,7 +154,7 @@ async def test_cancelling_ends_the_command_and_the_calls_after_it(scripted_model
 async def test_an_image_follows_the_results_of_its_reply(model, run, scripted_model, tmp_path):
     (tmp_path / "a.png").write_bytes(PNG)
     scripted_model.script([read("a.png"), call("Glob", pattern="*")], say("Done"))
-    await run(model=model)
+    await run(model=model, vendor={"native": {"vision": True}})
     request = scripted_model.ledger[1]
     assert [url[:22] for url in request.images] == ["data:image/png;base64,"]
     if request.api == "chat":

@@ -1,7 +1,6 @@
 """The native loop's journal and steering, through the adapter contract."""
 
 import asyncio
-import json
 import shutil
 from dataclasses import replace
 from unittest.mock import AsyncMock, Mock
@@ -9,12 +8,12 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from code_agent import NativeAgent
-from code_agent.adapter import Credentials, JournalLost, Setup
+from code_agent.adapter import JournalLost, Setup
 from code_agent.errors import TaskError
+from code_agent.options import parse_options
 from code_agent.testing import fail, read, say, stall, think, write
 from code_agent.tools import builtin
 from code_agent.tools.tool import ToolOutput
-from code_agent_native import journal
 
 KEY = "sk-made-up-key"
 
@@ -24,7 +23,7 @@ def setup(scripted_model, tmp_path):
     return Setup(
         workspace=tmp_path,
         directories=(),
-        credentials=Credentials("api_key", KEY, f"{scripted_model.url}/v1"),
+        credentials=NativeAgent().credentials(parse_options({"api_key": KEY, "model": "gpt-5.5"})),
         model=None,
         reasoning=None,
         system_prompt=None,
@@ -100,16 +99,13 @@ async def test_a_failed_turn_is_kept_without_the_key(turn, setup, scripted_model
     assert scripted_model.ledger[2].tool_results == ["It ran"]
 
 
-async def test_a_resumed_call_id_is_not_used_twice(turn, setup, scripted_model):
+async def test_a_resumed_call_id_is_not_used_twice(turn, scripted_model, monkeypatch):
+    monkeypatch.setattr("code_agent.testing.calls.token_hex", lambda size: "0")
     scripted_model.script(read("a"), say("Done"), read("a"), say("Done"))
     await turn("One")
-    items = journal.load(setup.journal)
-    used = items[1]["call_id"]
-    upcoming = used.replace("1", "3", 1)  # the scripted model numbers ids by request
-    journal.save(setup.journal, json.loads(json.dumps(items).replace(used, upcoming)), None)
     await turn("Two", resume=True)
     ids = [item["call_id"] for item in scripted_model.ledger[3].body["input"] if "call_id" in item]
-    assert ids == [upcoming] * 2 + [ids[2]] * 2 and ids[2] != upcoming
+    assert ids == ["call_0"] * 2 + [ids[2]] * 2 and ids[2] != "call_0"
 
 
 @pytest.mark.parametrize(
