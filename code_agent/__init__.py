@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from code_agent.adapter import Adapter, Capabilities
     from code_agent.agent import Agent
     from code_agent.config import create_agent
+    from code_agent.conversation import Conversation
     from code_agent.errors import CodeAgentError, ConfigError, ConflictError, TaskError, UnsupportedError
     from code_agent.events import (
         DiffEvent,
@@ -26,7 +27,13 @@ if TYPE_CHECKING:
     from code_agent.images import Image
     from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
     from code_agent.result import Denial, Result, ToolCall, Usage
+    from code_agent.sessions.records import Message, Session
+    from code_agent.sessions.sqlite import SQLiteStore
+    from code_agent.sessions.store import FunctionStore, MemoryStore, Store
     from code_agent.task import Task
+    from code_agent.tools.functions import tool
+    from code_agent.tools.mcp.elicitation import ElicitationRequest
+    from code_agent.tools.tool import Tool, ToolContext, ToolOutput
     from code_agent.workspace.changes import FileChange, Hunk
     from code_agent_claude import ClaudeCodeAgent
     from code_agent_codex import CodexAgent
@@ -38,13 +45,20 @@ _HOMES = {
     "code_agent.adapter": "Adapter Capabilities",
     "code_agent.agent": "Agent",
     "code_agent.config": "create_agent",
+    "code_agent.conversation": "Conversation",
     "code_agent.errors": "CodeAgentError ConfigError ConflictError TaskError UnsupportedError",
     "code_agent.events": "DiffEvent ErrorEvent Event FileWriteEvent MetricEvent ReasoningEvent "
     "StatusEvent Todo TodoEvent TokenEvent ToolCallEvent ToolResultEvent event_json",
     "code_agent.images": "Image",
     "code_agent.permissions.calls": "Allow ApprovalRequest Deny",
     "code_agent.result": "Denial Result ToolCall Usage",
+    "code_agent.sessions.records": "Message Session",
+    "code_agent.sessions.sqlite": "SQLiteStore",
+    "code_agent.sessions.store": "FunctionStore MemoryStore Store",
     "code_agent.task": "Task",
+    "code_agent.tools.functions": "tool",
+    "code_agent.tools.mcp.elicitation": "ElicitationRequest",
+    "code_agent.tools.tool": "Tool ToolContext ToolOutput",
     "code_agent.workspace.changes": "FileChange Hunk",
     "code_agent_claude": "ClaudeCodeAgent",
     "code_agent_codex": "CodexAgent",
@@ -62,33 +76,45 @@ __all__ = [
     "CodexAgent",
     "ConfigError",
     "ConflictError",
+    "Conversation",
     "Denial",
     "Deny",
     "DiffEvent",
+    "ElicitationRequest",
     "ErrorEvent",
     "Event",
     "FileChange",
     "FileWriteEvent",
+    "FunctionStore",
     "Hunk",
     "Image",
+    "MemoryStore",
+    "Message",
     "MetricEvent",
     "NativeAgent",
     "ReasoningEvent",
     "Result",
+    "SQLiteStore",
+    "Session",
     "StatusEvent",
+    "Store",
     "Task",
     "TaskError",
     "Todo",
     "TodoEvent",
     "TokenEvent",
+    "Tool",
     "ToolCall",
     "ToolCallEvent",
+    "ToolContext",
+    "ToolOutput",
     "ToolResultEvent",
     "UnsupportedError",
     "Usage",
     "createAgent",
     "create_agent",
     "event_json",
+    "tool",
 ]
 
 if not TYPE_CHECKING:

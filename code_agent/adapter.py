@@ -38,6 +38,8 @@ class Capabilities:
     """The distributions that it runs on, for `code-agent doctor`."""
     refuses: frozenset[str] = frozenset()
     """The options that it cannot honour. Giving one raises UnsupportedError."""
+    model_objects: bool = False
+    """Whether `model` may be an object of its library's, besides a name."""
     resumes: bool = False
     """Whether it keeps a journal. If not, its sessions continue from the transcript."""
     fallback: bool = False
@@ -80,7 +82,8 @@ class Setup:
     directories: tuple[Path, ...]
     """The additional directories."""
     credentials: Credentials
-    model: str | None
+    model: Any
+    """A name, None for the adapter's default, or with `Capabilities.model_objects` the caller's object."""
     reasoning: Reasoning | None
     temperature: float | None = None
     max_output_tokens: int | None = None
@@ -104,7 +107,7 @@ class Setup:
     """A folder in `private` for the vendor's own record of this conversation; None to keep none.
 
     It must be whole whenever `turn` has returned or `open` has been left. The core stores a copy with the
-    session, and fills a later connection's journal from it, under another path and maybe in another workspace.
+    session, and fills a later connection's journal from it, under another path and maybe for another folder.
     """
     resume: bool = False
     """Continue the conversation in `journal`, under this setup. If that fails, `open` raises JournalLost."""
@@ -124,6 +127,8 @@ class Step:
     output_tokens: int
     cached_input_tokens: int = 0
     cache_write_tokens: int = 0
+    billed: bool = True
+    """False if the server reported no usage, so that the cost is unknown."""
     call_ids: Sequence[str] = ()
     """The reply's calls that may not have ended yet. The step's metrics wait for their results."""
 
@@ -202,7 +207,11 @@ class Adapter(ABC):
 
     def priced_as(self, options: Options) -> str | None:
         """The name under which the chosen model is billed; None if that is known only once it answers."""
-        return options.model
+        return options.model if isinstance(options.model, str) else None
+
+    def sees_images(self, options: Options) -> bool:
+        """Whether a prompt may hold pictures."""
+        return True
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Raise UnsupportedError for what cannot be honoured.

@@ -18,6 +18,12 @@ async def invoke(function: Callable[..., Any], *arguments: Any, timeout: float |
         return await answer if inspect.isawaitable(answer) else answer
 
 
+def being_cancelled() -> bool:
+    """Whether a CancelledError is meant for this task, and did not just escape from the caller's code."""
+    current = asyncio.current_task()
+    return bool(current and current.cancelling())
+
+
 def _in_thread(function: Callable[..., Any], arguments: tuple[Any, ...]) -> concurrent.futures.Future[Any]:
     # Not a pool: functions that never return would fill it, and keep the interpreter from exiting.
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()

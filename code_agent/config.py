@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,36 +19,66 @@ log = logging.getLogger("code_agent")
 
 Choice = Adapter | str | os.PathLike[str] | Mapping[str, Any]
 
-_AGENT_KEYS = {"max_concurrency": "max_concurrency", "maxConcurrency": "max_concurrency"}
+_AGENT_KEYS = {"max_concurrency", "store"}
 _ONE_VENDORS = {"api_key", "apiKey", "base_url", "baseUrl", "model", "binary"}
 """What a config's own adapter keeps to itself when the caller names another."""
 
 
-def create_agent(choice: Choice | None = None, /, **defaults: Any) -> Agent:
+def create_agent(choice: Choice | Sequence[Choice] | None = None, /, **defaults: Any) -> Agent:
     """Make an agent from an adapter, its name, a mapping such as `{"adapter": "codex"}`, or a config file.
 
-    With nothing, it takes the file in `CODE_AGENT_CONFIG`, else the one in the user's config folder, else
-    the first adapter that has credentials. `defaults` are run options, `max_concurrency`, and `adapter`
-    to use a config with another adapter than its own.
+    A list of these is a failover chain. With nothing, it takes the file in `CODE_AGENT_CONFIG`, else the one
+    in the user's config folder, else the first adapter that has credentials. `defaults` are run options,
+    `max_concurrency`, `store`, and `adapter` to use a config with another adapter than its own.
     """
+    defaults = _agent_spelling(defaults)
     if choice is None:
         choice = user_config() or {}
-    if isinstance(choice, str) and Path(choice).suffix.lower() not in FORMATS:
+    if path := _config_path(choice):
+        with _reading(path) as content:
+            return create_agent(content, **defaults)
+    if isinstance(choice, list | tuple):
         choice = {"adapter": choice}
-    if isinstance(choice, str | os.PathLike):
-        content = read_config(Path(choice))
-        try:
-            if not isinstance(content, Mapping):
-                raise ConfigError('It must hold a mapping, such as {"adapter": "codex"}.')
-            return _from_mapping(content, defaults)
-        except ConfigError as error:
-            raise ConfigError(f"{error} (Using the config file {os.fspath(choice)}.)") from None
     if isinstance(choice, Mapping):
-        return _from_mapping(choice, defaults)
-    if not isinstance(choice, Adapter):
-        call = f"; did you mean {choice.__name__}()?" if isinstance(choice, type) else "."
-        raise ConfigError(f"create_agent takes an adapter, its name, a mapping or a config file's path{call}")
-    return Agent(choice, **_agent_spelling(defaults))
+        return _from_mapping(_agent_spelling(choice), defaults)
+    return Agent(_adapter(choice), **defaults)
+
+
+def _config_path(choice: object) -> Path | None:
+    named = isinstance(choice, str) and Path(choice).suffix.lower() in FORMATS
+    return (
+        Path(choice)
+        if isinstance(choice, str | os.PathLike) and (named or not isinstance(choice, str))
+        else None
+    )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    content = read_config(path)
+    try:
+        if not isinstance(content, Mapping | list):
+            raise ConfigError('It must hold a mapping, such as {"adapter": "codex"}, or a list of them.')
+        yield content
+    except ConfigError as error:
+        raise ConfigError(f"{error} (Using the config file {path}.)") from None
+
+
+def _adapter(choice: object) -> Adapter:
+    if isinstance(choice, Adapter):
+        return choice
+    if path := _config_path(choice):
+        with _reading(path) as content:
+            return _adapter(content)
+    if isinstance(choice, str):
+        return adapter_class(choice.strip())()
+    if isinstance(choice, Mapping):
+        options = _agent_spelling(choice)
+        if not isinstance(name := options.pop("adapter", None), str):
+            raise ConfigError('The key "adapter" must be a name, such as "codex".')
+        return adapter_class(name.strip())(**options)
+    call = f"; did you mean {choice.__name__}()?" if isinstance(choice, type) else "."
+    raise ConfigError(f"create_agent takes an adapter, its name, a mapping or a config file's path{call}")
 
 
 def user_config() -> Path | None:
@@ -62,17 +93,27 @@ def user_config() -> Path | None:
 
 
 def _agent_spelling(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {_AGENT_KEYS.get(key, str(key)): value for key, value in options.items()}
+    return {
+        "max_concurrency" if key == "maxConcurrency" else str(key): value for key, value in options.items()
+    }
 
 
-def _from_mapping(mapping: Mapping[str, Any], defaults: Mapping[str, Any]) -> Agent:
-    options, defaults = _agent_spelling(mapping), _agent_spelling(defaults)
-    defaults = {key: options.pop(key) for key in {*_AGENT_KEYS.values()} & options.keys()} | defaults
-    written = options.pop("adapter", None)
-    if name := defaults.pop("adapter", None) or written:
-        if written and written != name:
-            options = {key: value for key, value in options.items() if key not in _ONE_VENDORS}
-        return Agent(adapter_class(str(name).strip())(**options), **defaults)
+def _from_mapping(options: dict[str, Any], defaults: dict[str, Any]) -> Agent:
+    defaults = {key: options.pop(key) for key in _AGENT_KEYS & options.keys()} | defaults
+    written, named = options.pop("adapter", None), defaults.pop("adapter", None)
+    if isinstance(written, list | tuple):
+        chain = [_adapter(each) for each in written]
+        if named:
+            chain = [each for each in chain if each.name == named] or [_adapter(named)]
+        return Agent(chain, parse_options(options), **defaults)
+    if named and written and str(written).strip() != named:
+        options = {key: value for key, value in options.items() if key not in _ONE_VENDORS}
+    if named or written is not None:
+        return Agent(_adapter({**options, "adapter": named or written}), **defaults)
+    return _first_with_credentials(options, defaults)
+
+
+def _first_with_credentials(options: dict[str, Any], defaults: dict[str, Any]) -> Agent:
     level = parse_options({key: value for key, value in defaults.items() if key not in _AGENT_KEYS})
     if level.api_key or parse_options(options).api_key:
         raise ConfigError("With api_key, name the adapter too, so that the key goes to the right vendor.")

@@ -1,18 +1,21 @@
 """The core's side of a connection: every tool call passes through here, from the gate to its diff."""
 
 import asyncio
+import json
 import logging
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from code_agent.adapter import Step
+from code_agent.callbacks import being_cancelled
 from code_agent.errors import TaskError
 from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, ToolCallEvent, ToolResultEvent
 from code_agent.meter import metrics
-from code_agent.permissions.calls import BUILT_IN, WRITERS, Call, Decision, path_argument
+from code_agent.permissions.calls import BUILT_IN, OUTPUT, WRITERS, Call, Decision, accesses, real_path
 from code_agent.permissions.gate import BadInput, Refusal
 from code_agent.permissions.policy import Reach
 from code_agent.result import Denial, ToolCall
@@ -32,7 +35,7 @@ class _Open:
     reach: Reach | None = None
     """Set once the gate has let it through."""
     writes: bool = False
-    target: Path | None = None
+    targets: Sequence[Path] = ()
 
 
 class TaskHost:
@@ -49,45 +52,86 @@ class TaskHost:
         self._message: list[str] = []
         self._before = ""
         self._closed = False
+        self._recorded = 0
+        """How many pieces of the current message the session has."""
+        self._called = False
+        """Whether the reply that is not reported yet had calls."""
+        self._said_this_turn = False
+        self._all_ended = asyncio.Event()
+        self.heard = False
+        """Whether the vendor has reported anything."""
 
     @property
     def text(self) -> str:
         """The model's last message."""
         return "".join(self._message) or self._before
 
+    @property
+    def fresh_text(self) -> str:
+        """The last message, if it belongs to the latest turn and no call came after it."""
+        return self.text if self._said_this_turn else ""
+
+    def begin_turn(self) -> None:
+        self._said_this_turn = False
+
+    def record_text(self) -> None:
+        """Keep in the session what the model has said so far."""
+        if self._parent is None and (pieces := self._message[self._recorded :]):
+            self._run.recorder.assistant(self._run.conceal("".join(pieces)))
+        self._recorded = len(self._message)
+
+    async def tools_ended(self) -> None:
+        """Wait for the calls that are running."""
+        while any(entry.reach for entry in self._open.values()):
+            self._all_ended.clear()
+            await self._all_ended.wait()
+
     def emit(self, event: Event) -> None:
         if self._closed:
             return
-        event.parent_call_id = self._parent
-        if event.type == "token":
-            if event.message_id != self._message_id:
-                self._before, self._message_id, self._message = self.text, event.message_id, []
-                self._run.note_token()
-            self._message.append(event.content)
-        self._run.stream.push(event)
+        event.parent_call_id, self.heard = self._parent, True
+        if event.type == "token" or event.type == "reasoning":
+            if not event.content.isascii():
+                event.content = event.content.encode(errors="replace").decode()
+            if event.type == "token":
+                if event.message_id != self._message_id:
+                    self.record_text()
+                    self._before, self._message_id = self.text, event.message_id
+                    self._message, self._recorded = [], 0
+                    self._run.note_token()
+                self._message.append(event.content)
+                self._said_this_turn = True
+            self._run.stream.push(event)
+        else:
+            self._run.report(event)
 
     def retrying(self, error: TaskError, message_id: str | None = None) -> None:
         if message_id is not None and message_id == self._message_id:
-            self._message = []
+            self._message, self._recorded = [], 0
         self.emit(ErrorEvent(code=error.code, message=self._run.conceal(error.message), retryable=True))
         self.emit(StatusEvent(phase="retrying", detail=error.code, message_id=message_id))
 
     def spent(self, step: Step) -> None:
         self._report_step(now=True)
-        self._run.meter.steps.append(step)
+        self.record_text()
+        self._run.meter.add(step)
         self._unreported = step
         self._report_step()
 
     async def decide(self, call: Call) -> Decision:
         run = self._run
-        if self._closed:
+        if self._closed or run.ended.is_set():
             return Decision(False, "The task has ended.")
+        if call.name in BUILT_IN and call.name not in self._tools and run.plan.policy.offers(call.name):
+            self.rejected(call, reason := f"{call.name} is not among this agent's tools.")
+            return Decision(False, reason)
         try:
-            call = run.gate.canonical(call)
+            call = run.gate.canonical(_encodable(call))
         except BadInput as error:
             self.rejected(call, str(error))
             return Decision(False, str(error))
         entry = self._begin(call)
+        run.limits.patient.add(self._key(call))  # an approval has its own timeout
         try:
             with run.inside():
                 permit = await run.gate.admit(call, read_only=call.name in self._read_only)
@@ -107,8 +151,10 @@ class TaskHost:
             self._end(entry, ToolOutput(reason, is_error=True), denied=True)
             self._report_step()
             return Decision(False, reason)
-        if self._closed:
+        if self._closed or run.ended.is_set():
             return Decision(False, "The task has ended.")
+        if call.name != "Bash" and "." not in call.name:  # so do commands and MCP calls
+            run.limits.resume(self._key(call))
         entry.reach = permit.reach
         return Decision(
             True, input=permit.call.input, changed=permit.call.input != call.input, wrapper=wrapper
@@ -120,7 +166,7 @@ class TaskHost:
     def rejected(self, call: Call, message: str) -> None:
         if call.id in self._ended or self._closed:
             return
-        entry = self._open.get(call.id) or self._begin(call)
+        entry = self._open.get(call.id) or self._begin(_encodable(call))
         # A tool that the policy switches off is not offered, so the vendor refuses it before the gate can.
         denial = self._run.plan.policy.switched_off(call.name)
         if denial:
@@ -168,7 +214,9 @@ class TaskHost:
         try:
             with run.inside():
                 output = await tool.run(decision.input, context)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and being_cancelled():
+                raise
             log.debug("The tool %s raised.", tool.name, exc_info=True)
             output = ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
         # Reads that run together report in the order given, whichever ends first.
@@ -183,18 +231,20 @@ class TaskHost:
             if entry.writes and self._run.reporter:
                 self._run.reporter.behind = True
             self._end(entry, ToolOutput("Interrupted before it ended.", is_error=True))
+        self.record_text()
+        self._called = False
         self._report_step(now=True)
         self._closed = True
 
     async def _clear_the_way(self, entry: _Open, reach: Reach) -> tuple[str, ...]:
         """Have the baseline and the sandbox ready for a call that the gate lets through."""
         run, call = self._run, entry.call
-        own = call.name not in BUILT_IN and call.name not in self._read_only
+        own = call.name not in BUILT_IN and call.name not in self._read_only and call.name != OUTPUT
         try:
             if run.reporter and (own or call.name in WRITERS or call.name == "Bash"):
-                key = path_argument(call.name)
-                entry.target = Path(os.path.realpath(call.input[key])) if key else None
-                await run.reporter.before_write(entry.target)
+                touched = accesses(call.name, call.input)
+                entry.targets = [*{Path(real_path(*each)): None for each in touched if each[1] != "read"}]
+                await run.reporter.before_write(entry.targets)
                 entry.writes = True
                 run.reporter.behind |= bool(call.input.get("run_in_background"))
             if call.name == "Bash":
@@ -227,7 +277,7 @@ class TaskHost:
             try:
                 # A hook, such as a formatter, may have changed other files too.
                 hooked = "PostToolUse" in run.plan.overrides.hooks
-                await run.reporter.after_write(None if hooked else entry.target, self._emit_late)
+                await run.reporter.after_write(() if hooked else entry.targets, self._emit_late)
             except TaskError as error:
                 run.stop(error)
         self._report_step()
@@ -235,12 +285,14 @@ class TaskHost:
 
     def _emit_late(self, event: Event) -> None:
         event.parent_call_id = self._parent
-        self._run.stream.push(event)
+        self._run.report(event)
 
     def _key(self, call: Call) -> str:
         return f"{self._parent}/{call.id}"
 
     def _begin(self, call: Call) -> _Open:
+        self.record_text()
+        self._called, self._said_this_turn = True, False
         self._ended.discard(call.id)
         self._open[call.id] = entry = _Open(call)
         self.emit(
@@ -255,6 +307,8 @@ class TaskHost:
         if self._open.pop(call.id, None) is None:
             return
         self._ended.add(call.id)
+        self._all_ended.set()
+        self._run.limits.resume(self._key(call))
         text = self._run.conceal(output.text)
         event = ToolResultEvent(
             call_id=call.id,
@@ -285,3 +339,17 @@ class TaskHost:
         if step and (now or self._ended.issuperset(step.call_ids)):
             self._unreported = None
             self._run.stream.push_when(self._run.meter.ready(), lambda: metrics(step, self._parent))
+            # A reply with calls is followed by another request; one without may be the last.
+            called, self._called = self._called, False
+            if called and (error := self._run.limits.reached()):
+                self._run.stop(error)
+
+
+def _encodable(call: Call) -> Call:
+    """JSON can spell half of a surrogate pair, which no file, event or request can hold."""
+    try:
+        to_json(dict(call.input), serialize_unknown=True)
+    except PydanticSerializationError:
+        text = json.dumps(dict(call.input), ensure_ascii=False)
+        return replace(call, input=json.loads(text.encode(errors="replace")))
+    return call

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ from code_agent.errors import ConfigError
 
 MAX_IMAGE_BYTES = 20 * 2**20
 
+_DOWNLOAD_SECONDS = 30
 _SIGNATURES = {
     b"\x89PNG\r\n\x1a\n": "image/png",
     b"\xff\xd8\xff": "image/jpeg",
@@ -33,6 +35,8 @@ class Image:
     media_type: str = field(init=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes):
+            raise ConfigError("Image takes bytes; use Image.from_path or Image.from_url for the others.")
         if len(self.data) > MAX_IMAGE_BYTES:
             raise ConfigError(f"The image is larger than {MAX_IMAGE_BYTES >> 20} MB; scale it down.")
         kind = media_type(self.data)
@@ -48,6 +52,11 @@ class Image:
         except OSError as error:
             raise ConfigError(f"Cannot read the image {path}: {error.strerror}.") from error
 
+    @staticmethod
+    def from_url(url: str) -> "RemoteImage":
+        """A picture that `run` downloads, so that every vendor gets the same bytes."""
+        return RemoteImage(url)
+
     @property
     def base64(self) -> str:
         return base64.b64encode(self.data).decode()
@@ -55,3 +64,31 @@ class Image:
     @property
     def data_url(self) -> str:
         return f"data:{self.media_type};base64,{self.base64}"
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteImage:
+    """A picture at an http, https or data URL."""
+
+    url: str = field(repr=False)
+
+    def download(self) -> Image:
+        import httpx2
+
+        where = self.url.partition("?")[0].rpartition("@")[2][:200]  # without a signature or a password
+        try:
+            if self.url.startswith("data:"):
+                return Image(base64.b64decode(self.url.partition(",")[2]))
+            data, deadline = bytearray(), time.monotonic() + _DOWNLOAD_SECONDS
+            with httpx2.stream("GET", self.url, follow_redirects=True, timeout=_DOWNLOAD_SECONDS) as response:
+                if not response.is_success:
+                    raise ConfigError(f"Cannot download the image {where}: HTTP {response.status_code}.")
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) > MAX_IMAGE_BYTES:
+                        break
+                    if time.monotonic() > deadline:
+                        raise httpx2.ReadTimeout("it takes too long")
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+            raise ConfigError(f"Cannot download the image {where}: {error}.") from error
+        return Image(bytes(data))

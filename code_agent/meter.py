@@ -18,6 +18,8 @@ def load_prices() -> None:
 
 def price(step: Step) -> float | None:
     """The list price in dollars, from the tables that genai-prices ships; None for an unknown model."""
+    if not step.billed:
+        return None
     import genai_prices
 
     usage = genai_prices.Usage(
@@ -37,8 +39,13 @@ class Meter:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        self.total_tokens = 0
         self._costs: list[float | None] = []
         self._ready: asyncio.Future[None] | None = None
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self.total_tokens += step.input_tokens + step.output_tokens
 
     def ready(self) -> asyncio.Future[None]:
         """Start loading the prices, if nobody has; done when `price` no longer blocks."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     NonNegativeFloat,
     PositiveFloat,
@@ -17,6 +18,7 @@ from pydantic.alias_generators import to_camel
 
 from code_agent.errors import ConfigError, unknown
 from code_agent.section import Section
+from code_agent.tools.mcp.spec import Mcp, Server
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -46,6 +48,20 @@ def _variables(env: dict[str, str]) -> dict[str, str]:
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"{name!r} cannot be a variable: it is empty, or holds = or a NUL")
     return env
+
+
+def _model(model: object) -> object:
+    if isinstance(model, int | float | Mapping | list | bytes) or (
+        isinstance(model, str) and not model.strip()
+    ):
+        raise ValueError("it must be a model's name")
+    return model.strip() if isinstance(model, str) else model
+
+
+def _schema(schema: object) -> object:
+    if not (isinstance(schema, Mapping) or (isinstance(schema, type) and issubclass(schema, BaseModel))):
+        raise ValueError("it must be a pydantic model class, or a JSON Schema as a mapping")
+    return schema
 
 
 def _named(path: object) -> object:
@@ -80,6 +96,16 @@ class Replace(Section):
     replace: str
 
 
+class SubAgent(Section):
+    """A helper that the model can hand work to."""
+
+    description: str
+    prompt: str
+    tools: list[str] | None = None
+    """Names or wildcards, among the task's own tools; all of them by default."""
+    model: str = "inherit"
+
+
 class Options(Section):
     """Every option of `Agent.run`. An adapter or an agent takes the same ones as defaults."""
 
@@ -87,7 +113,7 @@ class Options(Section):
     additional_directories: list[Folder] = []
     env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
 
-    model: str | None = None
+    model: Annotated[Any, AfterValidator(_model)] = None
     reasoning: Reasoning | None = None
     profile: Profile | None = None
     temperature: NonNegativeFloat | None = None
@@ -103,6 +129,22 @@ class Options(Section):
     sandbox: Literal["auto", "external"] = "auto"
     trust_repo: bool = False
 
+    mcp: Mcp | None = None
+    on_elicitation: Callable[..., Any] | None = None
+    custom_tools: list[Any] = []
+    agents: dict[str, SubAgent] = {}
+    output_schema: Annotated[Any, AfterValidator(_schema)] = None
+
+    max_turns: PositiveInt | None = None
+    max_cost_usd: PositiveFloat | None = None
+    max_total_tokens: PositiveInt | None = None
+    timeout: PositiveFloat | None = None
+    stall_timeout: PositiveFloat = 900
+
+    resume: str | None = None
+    fork: bool = False
+    session_id: str | None = None
+
     api_key: Key | None = None
     base_url: Annotated[str, AfterValidator(_url)] | None = None
     auth: Auth = Auth.model_construct()
@@ -111,7 +153,14 @@ class Options(Section):
     on_event: Callable[..., Any] | None = None
 
 
-_NESTED: dict[str, type[Section]] = {"tools": ToolRules, "auth": Auth, "system_prompt": Replace}
+_NESTED: dict[str, type[Section]] = {
+    "tools": ToolRules,
+    "auth": Auth,
+    "system_prompt": Replace,
+    "agents": SubAgent,
+    "mcp": Mcp,
+    "servers": Server,
+}
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:

@@ -1,87 +1,162 @@
 """Checks a run before any work, and settles all that its task needs."""
 
+import fnmatch
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from code_agent.adapter import Adapter, Credentials, Overrides
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.adapter import Adapter, Credentials, Overrides, Step
+from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.images import Image
-from code_agent.levels import Merged
+from code_agent.levels import Merged, merge, one_policy
+from code_agent.meter import load_prices, price
 from code_agent.options import Options
-from code_agent.permissions.calls import WRITERS
+from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, OUTPUT, WRITERS
 from code_agent.permissions.machine import Wrap, sandbox_support
 from code_agent.permissions.policy import Policy
+from code_agent.permissions.protected import MIN_KEY_LENGTH
+from code_agent.prompts import Parts, Prompt, Turn, parts_of
 from code_agent.tools import builtin
+from code_agent.tools.output import Shape
 from code_agent.tools.tool import Tool
 
-Prompt = str | Sequence[str | Image]
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """One adapter of the chain, with its own model and account."""
+
+    adapter: Adapter
+    options: Options
+    overrides: Overrides
+    credentials: Credentials
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """A run that has passed every check."""
+    """A run that has passed every check. All but `legs` holds on every adapter."""
 
-    adapter: Adapter
-    prompt: list[str | Image]
-    options: Options
-    overrides: Overrides
-    credentials: Credentials
+    legs: list[Leg]
+    prompt: Parts | AsyncIterable[Turn]
+    merged: Merged
     policy: Policy
     wrap: Wrap | None
-    tools: dict[str, Tool]
+    tools: list[Tool]
+    """The built-in ones and the caller's functions."""
+    shape: Shape | None
+    keys: list[str]
+    """The model keys, which nothing may show."""
     can_write: bool
 
+    @property
+    def options(self) -> Options:
+        return self.merged.options
 
-def make_plan(adapter: Adapter, prompt: Prompt, merged: Merged, alternatives: str = "") -> Plan:
+    @property
+    def overrides(self) -> Overrides:
+        return self.merged.overrides
+
+    def parts(self, turn: Turn) -> Parts:
+        """One turn, checked for every adapter. It blocks."""
+        return _parts(turn, self.legs)
+
+
+def make_plan(
+    adapters: Sequence[Adapter], prompt: Prompt, levels: Sequence[Options], alternatives: str = ""
+) -> Plan:
     """Raises ConfigError or UnsupportedError. It blocks, so call it in a thread."""
+    each_merged = [merge(adapter, [adapter.defaults, *levels]) for adapter in adapters]
+    merged = one_policy(each_merged, levels)
     options, overrides = merged.options, merged.overrides
-    parts = _parts(prompt)
     folders = [_folder(options.repo_path, "repo_path")]
     folders += [_folder(path, "additional_directories") for path in options.additional_directories]
-    policy = Policy(options.permission_mode, merged.rules, folders, network=options.network)
+    own = _own_tools(options)
+    names = [tool.name for tool in own] + [f"{server.id}.*" for server in merged.servers]
+    names += MCP_RESOURCES if merged.servers else ()
+    policy = Policy(options.permission_mode, merged.rules, folders, network=options.network, custom=names)
+    _check_subagents(options, names)
+    shape = None if options.output_schema is None else Shape(options.output_schema)
+    legs = [_leg(*pair, options, alternatives) for pair in zip(adapters, each_merged, strict=True)]
+    turns = prompt if isinstance(prompt, AsyncIterable) else _parts(prompt, legs)
+    approver = options.on_approval or (overrides.asks == "guard" and overrides.guard)
+    can_ask = overrides.asks != "deny" and bool(approver)
+    wrap = _sandbox(policy, options, can_ask)
+    for leg in legs:
+        leg.adapter.check(leg.options)
+    tools = [*builtin.available(), *own]
+    writers = [*WRITERS, "Bash", *(tool.name for tool in own if not tool.read_only)]
+    may_write = policy.mode != "strict" or can_ask or policy.auto_approve or policy.sandboxed is not True
+    return Plan(
+        legs=legs,
+        prompt=turns,
+        merged=merged,
+        policy=policy,
+        wrap=wrap,
+        tools=tools,
+        shape=shape,
+        keys=[key for leg in legs if len(key := leg.credentials.api_key or "") >= MIN_KEY_LENGTH],
+        can_write=options.trust_repo
+        or bool(may_write and (merged.servers or any(map(policy.offers, writers)))),
+    )
+
+
+def _leg(adapter: Adapter, merged: Merged, shared: Options, alternatives: str) -> Leg:
+    options, capabilities = merged.options, adapter.capabilities
     adapter.installed()
+    for name in sorted(capabilities.refuses & options.model_fields_set):
+        raise UnsupportedError(f"The {adapter.name} adapter cannot honour {name}; leave it out.")
+    if not isinstance(options.model, str | None) and not capabilities.model_objects:
+        raise ConfigError(f"For the {adapter.name} adapter, the option model must be a name.")
     try:
         credentials = adapter.credentials(options)
     except ConfigError as error:
         raise ConfigError(f"{error}\n{alternatives}".strip()) from None
-    can_ask = overrides.asks != "deny" and bool(
-        options.on_approval or (overrides.asks == "guard" and overrides.guard)
-    )
-    wrap = _sandbox(policy, options, can_ask)
-    adapter.check(options)
-    tools = {tool.name: tool for tool in builtin.available() if policy.offers(tool.name)}
-    may_write = (
-        policy.mode != "strict" or can_ask or bool(policy.auto_approve) or policy.sandboxed is not True
-    )
-    return Plan(
-        adapter=adapter,
-        prompt=parts,
-        options=options,
-        overrides=overrides,
-        credentials=credentials,
-        policy=policy,
-        wrap=wrap,
-        tools=tools,
-        can_write=options.trust_repo or (may_write and not tools.keys().isdisjoint({*WRITERS, "Bash"})),
-    )
+    if shared.max_cost_usd:
+        load_prices()
+        others = [each.model for each in shared.agents.values() if each.model != "inherit"]
+        for choice in (options, *(options.model_copy(update={"model": model}) for model in others)):
+            name = adapter.priced_as(choice)
+            if name is not None and price(Step(model=name, input_tokens=1, output_tokens=1)) is None:
+                raise UnsupportedError(
+                    f"The price of {choice.model or name} is unknown, so max_cost_usd cannot hold; "
+                    "use max_total_tokens."
+                )
+    return Leg(adapter, options, merged.overrides, credentials)
 
 
-def _parts(prompt: Prompt) -> list[str | Image]:
-    parts: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    if not all(isinstance(part, str | Image) for part in parts):
-        raise ConfigError("The prompt must be text, or a list of text and Image parts.")
-    # A lone surrogate, as from a file name that is not UTF-8, makes model servers refuse the request.
-    kept = [
-        part.encode(errors="replace").decode() if isinstance(part, str) else part
-        for part in parts
-        if isinstance(part, Image) or part.strip()
-    ]
-    if not kept:
-        raise ConfigError("The prompt is empty; say what the agent should do.")
-    return kept
+def _parts(turn: Turn, legs: Sequence[Leg]) -> Parts:
+    parts = parts_of(turn)
+    if any(isinstance(part, Image) for part in parts):
+        for leg in legs:
+            if not leg.adapter.sees_images(leg.options):
+                raise UnsupportedError(
+                    f"The model {leg.options.model or ''} cannot see images; choose one that can, "
+                    "or give it a vision_model."
+                )
+    return parts
+
+
+def _own_tools(options: Options) -> list[Tool]:
+    if not options.custom_tools:
+        return []
+    from code_agent.tools.functions import as_tool
+
+    tools: dict[str, Tool] = {}
+    for tool in map(as_tool, options.custom_tools):
+        if tool in builtin.ALL:
+            continue  # it is there already
+        if tool.name in tools or tool.name in {*BUILT_IN, *MCP_RESOURCES, OUTPUT}:
+            raise ConfigError(f'Two tools are called "{tool.name}"; rename yours with @tool(name=...).')
+        tools[tool.name] = tool
+    return list(tools.values())
+
+
+def _check_subagents(options: Options, custom: list[str]) -> None:
+    known = [*sorted(BUILT_IN), *custom]
+    for name, agent in options.agents.items():
+        for pattern in agent.tools or ():
+            if not fnmatch.filter(known, pattern) and f"{pattern.partition('.')[0]}.*" not in custom:
+                raise unknown("tool", pattern, known, f"agents.{name}.tools")
 
 
 def _folder(path: Path, option: str) -> Path:

@@ -93,9 +93,9 @@ def temp_root() -> Path:
     return folder
 
 
-def marker(task_id: str) -> str:
-    """The value of `MARKER` for a task's commands."""
-    return f"{_lifeline().token}-{task_id}"
+def marker(name: str) -> str:
+    """The value of `MARKER` for one task's commands, or one server's."""
+    return f"{_lifeline().token}-{name}"
 
 
 def expect_strays() -> None:
@@ -103,11 +103,10 @@ def expect_strays() -> None:
     _lifeline().tell("marked")
 
 
-def kill_strays(task_id: str) -> None:
-    """Kill what a task's unconfined commands left running. It reads the process table, so it blocks."""
+def kill_strays(value: str) -> None:
+    """Kill the processes that carry this marker. It reads the process table, so it blocks."""
     import psutil
 
-    value = marker(task_id)
     for _ in range(10):  # again, for children that were forked meanwhile
         found = False
         for process in psutil.process_iter():
@@ -135,7 +134,16 @@ async def spawn(
     argv: Sequence[str | Path], *, env: Mapping[str, str], cwd: str | Path, **pipes: Any
 ) -> asyncio.subprocess.Process:
     """Start a process in a guarded group of its own, away from the terminal. Always `kill` it afterwards."""
-    process = await asyncio.create_subprocess_exec(*argv, env=env, cwd=cwd, start_new_session=True, **pipes)
+    starting = asyncio.create_task(
+        asyncio.create_subprocess_exec(*argv, env=env, cwd=cwd, start_new_session=True, **pipes)
+    )
+    try:
+        # Cancelled midway, asyncio kills only the leader, then waits for its children to close the pipes.
+        process = await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        with suppress(OSError):
+            await kill(await starting)
+        raise
     guard_group(process.pid)
     return process
 

@@ -65,6 +65,8 @@ class Result:
     status: Outcome
     text: str
     """The model's last message."""
+    output: Any
+    """With `output_schema`, the valid answer of a completed task: an instance of the model, or JSON data."""
     error: TaskError | None
     patch: bytes = field(repr=False)
     """The exact change, for `git apply` in `repo_path`."""

@@ -8,8 +8,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from code_agent.callbacks import invoke
+from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.events import Event, Phase
 from code_agent.loops import on_loop
+from code_agent.prompts import parts_of
 from code_agent.result import Result
 from code_agent.stream import EventStream
 
@@ -26,7 +28,7 @@ class Task:
 
     def __init__(self, run: "Run", on_finish: Callable[["Task", Result], None]) -> None:
         self.id: str = run.task_id
-        self.session_id: str = run.session_id
+        self.session_id: str = run.recorder.session_id
         self.stream: EventStream = run.stream
         self._run: Run | None = run
         self._loop = asyncio.get_running_loop()
@@ -61,6 +63,21 @@ class Task:
         if not self._loop.is_closed():
             await on_loop(self._loop, self._cancel())
         return self._result.result()
+
+    async def send(self, text: str) -> None:
+        """Steer the task: the model gets the text at its next request. Raises if the task has ended."""
+        if not isinstance(text, str):
+            raise ConfigError("send takes text.")
+        if self._run is None:
+            raise CodeAgentError("The task has ended; resume its session to say more.")
+        await on_loop(self._loop, self._run.dialogue.send(str(parts_of(text)[0])))
+
+    async def _wait_or_cancel(self) -> Result:
+        try:
+            return await self.wait()
+        except asyncio.CancelledError:
+            await self.cancel()
+            raise
 
     async def _cancel(self) -> None:
         if self._run:

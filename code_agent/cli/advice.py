@@ -4,7 +4,8 @@ import re
 import shlex
 from typing import TYPE_CHECKING
 
-from code_agent.permissions.calls import WEB, path_argument
+from code_agent.permissions.calls import WEB
+from code_agent.permissions.rules import exact_rule
 
 if TYPE_CHECKING:
     from code_agent.options import ToolRules
@@ -48,8 +49,8 @@ def remedies(denial: "Denial", flags: "ToolRules", config: "ToolRules") -> list[
                     found.append(advice.format(kind, _quoted(rule)))
     if reason.endswith("in tools.allow."):
         rule = denial.name
-        if "among the paths" in reason and (key := path_argument(denial.name)):
-            rule += "(/" + re.sub(r"[][*?\\]", r"\\\g<0>", denial.input[key]) + ")"
+        if "among the paths" in reason:
+            rule = exact_rule(rule, reason.partition(" is not among the paths")[0])
         if flags.allow is not None:
             found.append(f"add --allow {_quoted(rule)}")
         if config.allow is not None:

@@ -8,7 +8,7 @@ from typing import Any, assert_never
 
 from code_agent.cli.screen import Span, escaped
 from code_agent.events import Event, StatusEvent, ToolCallEvent, ToolResultEvent
-from code_agent.permissions.calls import path_argument
+from code_agent.permissions.calls import path_arguments
 from code_agent.result import Result
 
 _CALL_WIDTH = 300
@@ -88,16 +88,16 @@ class Transcript:
             yield _cut(escaped(f"[{event.phase}] {detail}".strip())), "yellow"
 
     def _headline(self, call: ToolCallEvent) -> str:
-        keys = ("command", "pattern", "url", "query", path_argument(call.name) or "")
+        keys = ("command", "pattern", "url", "query", *path_arguments(call.name))
         words = [str(call.input[key]) for key in keys if key in call.input]
-        if path_argument(call.name):
+        if path_arguments(call.name):
             words = [f"{word}/".removeprefix(self._workspace)[:-1] or "." for word in words]
         return _cut(escaped(" ".join([call.name, *(words or _other_arguments(call.name, call.input))])))
 
     def _outcome(self, result: ToolResultEvent) -> Iterator[Span]:
         headline = self._calls.pop(result.call_id, result.name)
         # What a file tool did shows in its diff, and what it read is for the model.
-        if not result.is_error and (path_argument(result.name) or result.name == "TodoWrite"):
+        if not result.is_error and (path_arguments(result.name) or result.name == "TodoWrite"):
             return
         lines = result.output.strip().splitlines()
         if lines and result.call_id != self._latest_call:

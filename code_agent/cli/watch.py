@@ -1,13 +1,11 @@
 """Runs one task in the foreground: shows its events, puts its questions, and stops it on a signal."""
 
 import asyncio
-import json
 import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 from code_agent.agent import Agent
@@ -24,13 +22,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def as_json(event: Event) -> Iterator[Span]:
-    try:
-        line = event_json().dump_json(event, ensure_ascii=True).decode()
-    except ValueError:
-        # A model can send half a surrogate pair, which pydantic, like most JSON readers, refuses.
-        whole = json.dumps(asdict(event), ensure_ascii=False, default=str).encode(errors="replace")
-        line = json.dumps(json.loads(whole))
-    yield f"{line}\n", ""
+    yield f"{event_json().dump_json(event, ensure_ascii=True, fallback=str).decode()}\n", ""
 
 
 def watch(

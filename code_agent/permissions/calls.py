@@ -1,26 +1,59 @@
 """A tool call in canonical form, and the answers that it can get."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-READERS = frozenset({"Read", "Grep", "Glob", "LS", "NotebookRead"})
-WRITERS = frozenset({"Write", "Edit", "MultiEdit", "NotebookEdit"})
+READERS = frozenset({"Read", "ReadMany", "Grep", "Glob", "LS", "Tree", "NotebookRead"})
+WRITERS = frozenset({"Write", "Edit", "MultiEdit", "NotebookEdit", "Delete", "Move", "Copy"})
 WEB = frozenset({"WebFetch", "WebSearch"})
-HARMLESS = frozenset({"TodoWrite", "BashOutput", "KillShell"})
+HARMLESS = frozenset({"TodoWrite", "TodoRead", "BashOutput", "KillShell", "Agent"})
 BUILT_IN = READERS | WRITERS | WEB | HARMLESS | {"Bash"}
+MCP_RESOURCES = ("ListMcpResources", "ReadMcpResource")
+OUTPUT = "StructuredOutput"
+"""The tool by which the model answers an `output_schema`. It touches nothing, and no rule applies to it."""
 
 ESCALATE = "dangerouslyDisableSandbox"
 """The argument by which `Bash` asks to leave the sandbox."""
 
+Access = Literal["read", "write", "unlink"]
+"""Reading and writing go through a symbolic link; unlinking takes the link itself."""
 
-def path_argument(tool: str) -> str | None:
-    """The argument that names a file tool's file or folder."""
-    if tool in ("Grep", "Glob", "LS"):
-        return "path"
-    if tool in ("NotebookRead", "NotebookEdit"):
-        return "notebook_path"
-    return "file_path" if tool in READERS or tool in WRITERS else None
+_PATHS: dict[str, dict[str, Access]] = {
+    **{tool: {"path": "read"} for tool in ("Grep", "Glob", "LS", "Tree")},
+    **{tool: {"file_path": "write"} for tool in ("Write", "Edit", "MultiEdit")},
+    "Read": {"file_path": "read"},
+    "ReadMany": {"file_paths": "read"},
+    "NotebookRead": {"notebook_path": "read"},
+    "NotebookEdit": {"notebook_path": "write"},
+    "Delete": {"file_path": "unlink"},
+    "Move": {"file_path": "unlink", "destination": "write"},
+    "Copy": {"file_path": "read", "destination": "write"},
+}
+
+
+def path_arguments(tool: str) -> Mapping[str, Access]:
+    """The arguments that name a file tool's files or folders."""
+    return _PATHS.get(tool, {})
+
+
+def accesses(tool: str, arguments: Mapping[str, Any]) -> list[tuple[str, Access]]:
+    """Each path that a canonical call touches, and how."""
+    found = [
+        (path, access)
+        for key, access in path_arguments(tool).items()
+        for path in (arguments[key] if key == "file_paths" else [arguments[key]])
+    ]
+    # These replace or remove the name that they are given, which may be a link.
+    if tool in ("Move", "Copy") or (tool == "Edit" and (arguments.get("delete") or arguments.get("move_to"))):
+        found.append((found[-1][0], "unlink"))
+    return found
+
+
+def real_path(path: str, access: Access) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name) if access == "unlink" else os.path.realpath(path)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,15 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from code_agent.adapter import Overrides
-from code_agent.callbacks import invoke
+from code_agent.callbacks import being_cancelled, invoke
 from code_agent.events import Event, StatusEvent
 from code_agent.options import Options
-from code_agent.permissions.calls import WRITERS, Allow, ApprovalRequest, Call, Deny, path_argument
+from code_agent.permissions.calls import WRITERS, Allow, ApprovalRequest, Call, Deny, path_arguments
 from code_agent.permissions.policy import Policy, Question, Reach, Verdict
 from code_agent.tools.builtin import preview
 
 log = logging.getLogger("code_agent")
 
+_MAX_PATH = 4096
+_MAX_PATHS = 200
 _LONG_LINE = 2000
 """A longer command is parsed in a thread."""
 
@@ -65,17 +67,26 @@ class Gate:
             command = call.input.get("command")
             if not isinstance(command, str) or "\0" in command:
                 raise BadInput("Bash needs a command, as text without NUL characters.")
-        if not (key := path_argument(call.name)):
-            return call
-        written = call.input.get(key) or ("." if key == "path" else None)
-        if not isinstance(written, str) or "\0" in written:
-            raise BadInput(f"{call.name} needs {key}, as a path.")
+        absolute: dict[str, Any] = {}
+        for key in path_arguments(call.name):
+            written = call.input.get(key) or ("." if key == "path" else None)
+            if key != "file_paths":
+                absolute[key] = self._absolute(written, f"{call.name} needs {key}, as a path.")
+            elif isinstance(written, list) and len(written) <= _MAX_PATHS:
+                absolute[key] = [self._absolute(each, f"Each of {key} must be a path.") for each in written]
+            else:
+                raise BadInput(f"{call.name} needs {key}, as a list of 1 to {_MAX_PATHS} paths.")
+        return replace(call, input={**call.input, **absolute}) if absolute else call
+
+    def _absolute(self, written: object, complaint: str) -> str:
+        if not isinstance(written, str) or not written or "\0" in written or len(written) > _MAX_PATH:
+            raise BadInput(complaint)
         joined = os.path.join(self._policy.folders[0], os.path.expanduser(written))
         path = "/" + os.path.normpath(joined).lstrip("/")
         # Vendors differ on which of the two files such a path means.
         if ".." in joined and os.path.realpath(path) != os.path.realpath(joined):
             raise BadInput(f"{written} goes through a symbolic link and then up; give the file's real path.")
-        return replace(call, input={**call.input, key: path})
+        return path
 
     async def admit(self, call: Call, *, read_only: bool = False) -> Permit:
         """Judge a canonical call. Raises Refusal."""
@@ -86,8 +97,7 @@ class Gate:
         except TimeoutError as error:
             raise Refusal("It needs approval, and no answer came in time.") from error
         except (Exception, asyncio.CancelledError) as error:
-            current = asyncio.current_task()
-            if isinstance(error, asyncio.CancelledError) and current and current.cancelling():
+            if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
             log.error("Denied a %s call because its check failed.", call.name, exc_info=error)
             raise Refusal(f"Its permission check failed with {type(error).__name__}.") from error

@@ -9,7 +9,18 @@ from typing import Any, Literal
 
 from code_agent.options import Mode, ToolRules
 from code_agent.permissions import shell
-from code_agent.permissions.calls import BUILT_IN, ESCALATE, HARMLESS, WEB, WRITERS, path_argument
+from code_agent.permissions.calls import (
+    BUILT_IN,
+    ESCALATE,
+    HARMLESS,
+    OUTPUT,
+    WEB,
+    WRITERS,
+    Access,
+    accesses,
+    path_arguments,
+    real_path,
+)
 from code_agent.permissions.protected import RUNS_LATER, credential_stores
 from code_agent.permissions.rules import CommandPattern, Rule, exact_rule, parse_rule
 
@@ -85,8 +96,12 @@ class Policy:
             return Verdict(denial)
         if tool == "Bash":
             verdict = self._command(arguments)
-        elif key := path_argument(tool):
-            verdict = self._file(tool, arguments[key])
+        elif path_arguments(tool):
+            each = [self._file(tool, path, access) for path, access in accesses(tool, arguments)]
+            questions = dict.fromkeys(question for part in each for question in part.questions)
+            verdict = Verdict(next((part.denial for part in each if part.denial), None), tuple(questions))
+        elif tool == OUTPUT:
+            return Verdict()
         else:
             verdict = self._other(tool, read_only)
         asked = tuple(_asked(rule) for rule in self.ask if rule.bare and rule.covers(tool))
@@ -94,6 +109,8 @@ class Policy:
 
     def switched_off(self, tool: str) -> str | None:
         """Why no call of this tool can run, if none can."""
+        if tool == OUTPUT:
+            return None
         if tool in ("BashOutput", "KillShell") and (denial := self.switched_off("Bash")):
             return denial
         if tool in BUILT_IN and not all(any(rule.covers(tool) for rule in each) for each in self.allow):
@@ -109,18 +126,23 @@ class Policy:
             return Verdict(questions=(Question("it is not marked read-only", tool, tool),))
         return Verdict()
 
-    def _file(self, tool: str, written: str) -> Verdict:
-        real = os.path.realpath(written)
+    def _file(self, tool: str, written: str, access: Access) -> Verdict:
+        real = real_path(written, access)
         end = "/" if os.path.isdir(real) else ""
-        writes = tool in WRITERS
+        writes = access != "read"
+        like = "Read" if tool in WRITERS and not writes else tool  # what a path rule takes this access for
 
         def forbidding(rules: list[Rule]) -> list[Rule]:
             paths = {written + end, real + end}
-            chosen = (rule for rule in rules if rule.anchors and rule.covers(tool))
+            chosen = (rule for rule in rules if rule.anchors and rule.covers(like))
             return [rule for rule in chosen if any(rule.matches_path(each, anywhere=True) for each in paths)]
 
         def permitting(rules: list[Rule]) -> list[Rule]:
-            return [r for r in rules if r.covers(tool) and (r.bare or r.matches_path(real + end))]
+            return [
+                r
+                for r in rules
+                if (r.covers(tool) if r.bare else r.covers(like) and r.matches_path(real + end))
+            ]
 
         if not all(map(permitting, self.allow)):
             return Verdict(f"{written} is not among the paths in tools.allow.")

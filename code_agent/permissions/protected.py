@@ -43,12 +43,12 @@ def credential_stores(folders: Sequence[Path]) -> list[Path]:
     return [place for place in real if not any(folder.is_relative_to(place) for folder in folders)]
 
 
-def inherited_variables(host: Mapping[str, str], *, secrets: bool, key: str | None) -> dict[str, str]:
+def inherited_variables(host: Mapping[str, str], *, secrets: bool, keys: Sequence[str]) -> dict[str, str]:
     """The host's variables that commands get. A model's key is never among them, under any name."""
     return {
         name: value
         for name, value in host.items()
         if not _MODEL_KEY.fullmatch(name)
-        and not (key and len(key) >= MIN_KEY_LENGTH and key in value)
+        and not any(key in value for key in keys)
         and (secrets or not _SECRET.search(name) or _GIT_SETTING.fullmatch(name))
     }

@@ -21,7 +21,13 @@ if TYPE_CHECKING:
 Match = Literal["yes", "maybe", "no"]
 
 _SEPARATOR = "\x1f"
-_EDITORS = WRITERS - {"Write"}
+_KIN = {
+    "Read": {"ReadMany", "NotebookRead"},
+    "Write": {"Copy", "Move"},
+    "Edit": {"MultiEdit", "NotebookEdit", "Delete", "Move"},
+    "LS": {"Tree"},
+}
+"""The tools that do the same by another name, and that a bare rule therefore covers too."""
 
 
 def _wildcard(pattern: str) -> re.Pattern[str]:
@@ -222,8 +228,8 @@ def parse_rule(text: str, kind: str, folders: Sequence[Path], custom: Collection
         _refuse_name(name, where, custom)
     forbids = kind in ("deny", "ask")
     if inner is None or (inner == "*" and name == "Bash"):
-        if "Edit" in tools and kind != "allow":
-            tools |= _EDITORS
+        if kind != "allow":
+            tools |= {kin for tool in tools for kin in _KIN.get(tool, ())}
         return Rule(text, frozenset(tools), names)
     try:
         if not inner:

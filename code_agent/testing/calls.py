@@ -2,24 +2,37 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from secrets import token_hex
 from typing import Any, assert_never
 
 from code_agent.testing.ledger import Request, Tool
 from code_agent.testing.steps import Action, Call, Edit, Patch, Read, Shell, Write
+from code_agent.tools.names import hashed_name
 
 Arguments = Mapping[str, Any] | str
 
+NEXT_RESULT = "--- next result ---"
+"""Stands between the results of one script's calls."""
+
 # Without the pragma, `exec` returns after 30 s while the call (or its approval) is still pending.
-# The result is unwrapped so that the model sees the same text as from a direct call.
-_NESTED_CALL = """// @exec: {"yield_time_ms": 3600000}
-const result = await tools[%s](%s);
-if (typeof result?.output === "string") text(`Exit code: ${result.exit_code}\\n${result.output}`);
-else if (Array.isArray(result?.content))
-  for (const part of result.content) part.type === "image" ? image(part) : text(part.text ?? part);
-else text(result);
+# Results are unwrapped so that the model sees the same text as from direct calls. As with those, a call that
+# fails does not stop the next.
+_SCRIPT = """// @exec: {"yield_time_ms": 3600000}
+const outcomes = [];
+const run = async (...calls) => outcomes.push(...await Promise.allSettled(calls.map(async call => call())));
+%s
+outcomes.forEach(({value: result, reason}, index) => {
+  if (index) text(%s);
+  if (reason) { if (outcomes.length > 1) text(String(reason)); }
+  else if (typeof result?.output === "string") text(`Exit code: ${result.exit_code}\\n${result.output}`);
+  else if (Array.isArray(result?.content))
+    for (const part of result.content) part.type === "image" ? image(part) : text(part.text ?? part);
+  else text(result);
+});
+for (const {reason} of outcomes) if (reason) throw reason;
 """
 
 
@@ -28,6 +41,8 @@ class ToolCall:
     tool: Tool
     arguments: Arguments
     id: str = field(default_factory=lambda: token_hex(12))
+    nested: Sequence["ToolCall"] = ()
+    """For a script, the calls that it makes."""
 
     @property
     def payload(self) -> str:
@@ -41,9 +56,20 @@ def render(step: Action, request: Request) -> ToolCall:
     tool = _find(name, request) or _unoffered(name, request)
     sent = next(iter(arguments.values()), "") if tool.freeform else arguments
     if tool.nested and (runner := _code_runner(request)):
-        literal = json.dumps(sent if isinstance(sent, str) else dict(sent))
-        return ToolCall(runner, _NESTED_CALL % (json.dumps(tool.name), literal))
+        return script(runner, [ToolCall(tool, sent)])
     return ToolCall(tool, sent)
+
+
+def script(runner: Tool, calls: Sequence[ToolCall]) -> ToolCall:
+    """Code mode's form of one reply's calls: in order, and neighbouring sub-agents at the same time."""
+
+    def source(call: ToolCall) -> str:
+        literal = json.dumps(call.arguments) if isinstance(call.arguments, str) else call.payload
+        return f"() => tools[{json.dumps(call.tool.name)}]({literal})"
+
+    groups = groupby(calls, lambda call: call.tool.name == "Agent" or call.id)
+    lines = "\n".join(f"await run({', '.join(map(source, group))});" for _, group in groups)
+    return ToolCall(runner, _SCRIPT % (lines, json.dumps(NEXT_RESULT)), nested=calls)
 
 
 def _canonical(step: Action) -> tuple[str, Mapping[str, Any]]:
@@ -103,7 +129,9 @@ def _find(name: str, request: Request) -> Tool | None:
     """The offered tool of that name, or else one that has it after a prefix."""
     flat = name.replace(".", "__")
     # Codex makes JavaScript identifiers of tool names.
-    spellings = (name, flat, flat.replace("-", "_"))
+    spellings: tuple[str, ...] = (name, flat, flat.replace("-", "_"))
+    if any(tool.full_name.endswith(hashed_name(name)) for tool in request.offered):
+        spellings = (hashed_name(name),)
     suffixes = tuple(f"{joint}{spelling}" for spelling in spellings for joint in ("__", "."))
     exact = (tool for tool in request.offered if tool.full_name in spellings)
     prefixed = (tool for tool in request.offered if tool.full_name.endswith(suffixes))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from secrets import token_hex
 
-from code_agent.testing.calls import ToolCall, from_codex, render
+from code_agent.testing.calls import ToolCall, render, script
 from code_agent.testing.ledger import Request, Usage
 from code_agent.testing.steps import Fault, Say, Stall, Step
 
@@ -59,11 +59,10 @@ def lay_out(steps: Sequence[Step], request: Request, number: int) -> Reply:
             last.pieces.extend(_deltas(step))
         elif not isinstance(step, Fault):
             call = render(step, request)
-            if isinstance(last, ToolCall) and from_codex(request):
-                # Codex runs calls that arrive in the same instant in any order. A real model is slower,
-                # and the first script also waits for the JavaScript runtime to start.
-                reply.parts.append(Stall(0.3 if call.tool.name == "exec" else 0.05))
-            reply.parts.append(call)
+            if isinstance(last, ToolCall) and last.nested and call.nested:
+                reply.parts[-1] = script(last.tool, [*last.nested, *call.nested])
+            else:
+                reply.parts.append(call)
         elif isinstance(last, Passage):
             last.pieces.append(step)
         elif last is None:

@@ -4,9 +4,12 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from code_agent.errors import ConfigError
-from code_agent.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from code_agent.tools.tool import Tool
 
 MAX_LENGTH = 47
 """Vendors accept 64 characters, and Claude Code puts `mcp__code_agent__` in front."""
@@ -23,7 +26,7 @@ _VENDORS_OWN = frozenset(
 )
 
 
-def wire_names(tools: Iterable[Tool]) -> dict[str, Tool]:
+def wire_names(tools: "Iterable[Tool]") -> "dict[str, Tool]":
     """The tools by names that every vendor accepts. The order of the tools does not affect a name."""
     by_name: dict[str, Tool] = {}
     for tool in tools:

@@ -55,6 +55,6 @@ class Tool:
     description: str
     schema: dict[str, Any]
     """The JSON Schema of its arguments."""
-    run: Callable[[Mapping[str, Any], ToolContext], Awaitable[ToolOutput]]
+    run: Callable[[Mapping[str, Any], ToolContext], Awaitable[ToolOutput]] = field(compare=False)
     """Validates the arguments and does the work. An exception becomes an error result."""
     read_only: bool = False

@@ -1,7 +1,7 @@
 """Turns what the tracker sees into a task's `file_write` and `diff` events."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from code_agent.events import MAX_EVENT_TEXT, DiffEvent, Event, FileWriteEvent
@@ -20,17 +20,17 @@ class Reporter:
         self.behind = False
         """Whether something may have written since the last step, such as a background command."""
 
-    async def before_write(self, path: Path | None) -> None:
-        """Wait until a write can be told from what came before it. `path` is a file tool's target."""
+    async def before_write(self, paths: Sequence[Path]) -> None:
+        """Wait until a write can be told from what came before it. `paths` are a file tool's targets."""
         await asyncio.wait([self._baseline, *self._steps])
         self._baseline.result()
         self._written = True
-        if path:
-            await self._tracker.watch([path])
+        if paths:
+            await self._tracker.watch(paths)
 
-    async def after_write(self, path: Path | None, emit: Callable[[Event], None]) -> None:
+    async def after_write(self, paths: Sequence[Path], emit: Callable[[Event], None]) -> None:
         # A task of its own: once the tracker has taken a step, a cancellation must not lose its events.
-        self._steps.add(step := asyncio.create_task(self._step(path, emit)))
+        self._steps.add(step := asyncio.create_task(self._step(paths, emit)))
         step.add_done_callback(self._steps.discard)
         step.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.shield(step)
@@ -44,15 +44,15 @@ class Reporter:
                 return Changes()
             await asyncio.gather(*self._steps, return_exceptions=True)
             if self.behind:
-                await self._step(None, emit)
+                await self._step((), emit)
             return await self._tracker.finish()
         finally:
             self._baseline.cancel()
             await asyncio.gather(self._baseline, return_exceptions=True)
             await self._tracker.aclose()
 
-    async def _step(self, path: Path | None, emit: Callable[[Event], None]) -> None:
-        for number, file in enumerate(await self._tracker.step([path] if path else None), 1):
+    async def _step(self, paths: Sequence[Path], emit: Callable[[Event], None]) -> None:
+        for number, file in enumerate(await self._tracker.step(paths or None), 1):
             diff = self._conceal(file.diff)
             cut = len(diff) > MAX_EVENT_TEXT
             hunks = file.hunks if diff == file.diff and not cut else []

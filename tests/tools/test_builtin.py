@@ -4,17 +4,17 @@ import sys
 from jsonschema import Draft202012Validator
 
 from code_agent.events import Todo, TodoEvent
-from code_agent.permissions.calls import BUILT_IN, READERS, WRITERS, path_argument
+from code_agent.permissions.calls import BUILT_IN, READERS, WRITERS, path_arguments
 from code_agent.tools import builtin
 
 
 def test_each_canonical_tool_is_exported_with_a_valid_schema():
-    assert {each.name for each in builtin.ALL} == BUILT_IN
+    assert {each.name for each in builtin.ALL} == BUILT_IN - {"Agent"}
     assert {each.name for each in builtin.READ_ONLY} == READERS
     for each in builtin.ALL:
         assert getattr(builtin, each.name) is each
         Draft202012Validator.check_schema(each.schema)
-        assert path_argument(each.name) in (None, *each.schema["properties"])
+        assert path_arguments(each.name).keys() <= each.schema["properties"].keys()
         assert not (each.read_only and each.name in {*WRITERS, "Bash"})
 
 

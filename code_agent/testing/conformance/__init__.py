@@ -17,18 +17,31 @@ pytest.register_assert_rewrite("code_agent.testing.conformance")
 from code_agent.testing.conformance.approvals import TestApprovals, TestHooks
 from code_agent.testing.conformance.diffs import TestDiffs
 from code_agent.testing.conformance.everyday import TestEverydayWork
+from code_agent.testing.conformance.faults import TestFaults, TestLimits
 from code_agent.testing.conformance.matrix import TestMatrix
+from code_agent.testing.conformance.mcp import TestMcp
+from code_agent.testing.conformance.output import TestOutput
 from code_agent.testing.conformance.protection import TestProtection
 from code_agent.testing.conformance.rigging import rig
+from code_agent.testing.conformance.sessions import TestSessions
+from code_agent.testing.conformance.subagents import TestSubAgents
 from code_agent.testing.conformance.tasks import TestTasks
+from code_agent.testing.conformance.tools import TestTools
 
 __all__ = [
     "TestApprovals",
     "TestDiffs",
     "TestEverydayWork",
+    "TestFaults",
     "TestHooks",
+    "TestLimits",
     "TestMatrix",
+    "TestMcp",
+    "TestOutput",
     "TestProtection",
+    "TestSessions",
+    "TestSubAgents",
     "TestTasks",
+    "TestTools",
     "rig",
 ]

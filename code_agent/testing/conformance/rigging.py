@@ -75,6 +75,11 @@ def running(word: str) -> list[psutil.Process]:
     return found
 
 
+def children() -> set[int]:
+    alive = psutil.Process().children(recursive=True)
+    return {child.pid for child in alive if "code-agent-lifeline" not in child.cmdline()}
+
+
 @contextmanager
 def web_server(folder: Path) -> Iterator[tuple[str, list[str]]]:
     """Serve a folder on loopback. Gives its URL, and the list of paths that were asked for."""

@@ -8,12 +8,11 @@ from itertools import groupby
 from typing import Any
 
 import genai_prices
-import psutil
 import pytest
 
 from code_agent import ConfigError, Event, create_agent
 from code_agent.testing import call, edit, read, say, shell, stall, think, write
-from code_agent.testing.conformance.rigging import Rig, running, until
+from code_agent.testing.conformance.rigging import Rig, children, running, until
 
 
 def outline(events: list[Event]) -> list[str]:
@@ -23,11 +22,6 @@ def outline(events: list[Event]) -> list[str]:
         return event.phase if event.type == "status" else event.type
 
     return [kind for kind, _ in groupby(map(label, events))]
-
-
-def children() -> set[int]:
-    alive = psutil.Process().children(recursive=True)
-    return {child.pid for child in alive if "code-agent-lifeline" not in child.cmdline()}
 
 
 @pytest.mark.asyncio

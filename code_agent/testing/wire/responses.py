@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from code_agent.testing.calls import ToolCall
+from code_agent.testing.calls import NEXT_RESULT, ToolCall
 from code_agent.testing.ledger import Request, Tool, Usage
 from code_agent.testing.reply import Passage, Reply
 from code_agent.testing.steps import CONTEXT_OVERFLOW, Fail, Fault
@@ -32,7 +32,7 @@ def parse(request: Request) -> None:
         if kind in ("additional_tools", "tool_search_output"):
             request.offered += _tools(item["tools"])
         elif kind.endswith("_call_output"):
-            request.tool_results.append("\n".join(texts(item.get("output"), request)))
+            request.tool_results += "\n".join(texts(item.get("output"), request)).split(f"\n{NEXT_RESULT}\n")
         elif not from_model:
             parts = request.system_parts if role in ("system", "developer") else request.user_parts
             parts += texts(item.get("content"), request)

@@ -42,15 +42,21 @@ __all__ = [
     "preview",
 ]
 
-READ_ONLY = (Read, Grep, Glob, LS, NotebookRead)
+READ_ONLY = (Read, ReadMany, Grep, Glob, LS, Tree, NotebookRead)
 BASIC = (Read, Write, Edit, Bash, Grep, Glob)
 ALL = (
     *BASIC,
     MultiEdit,
+    Delete,
+    Move,
+    Copy,
+    ReadMany,
     LS,
+    Tree,
     NotebookRead,
     NotebookEdit,
     TodoWrite,
+    TodoRead,
     BashOutput,
     KillShell,
     WebFetch,

@@ -66,7 +66,7 @@ class Stdio:
             finally:
                 await processes.kill(process)
                 await asyncio.gather(*pumps, return_exceptions=True)
-                await asyncio.to_thread(processes.kill_strays, name)
+                await asyncio.to_thread(processes.kill_strays, processes.marker(name))
 
     async def _spawn(self, name: str) -> asyncio.subprocess.Process:
         server = self._server
@@ -77,14 +77,8 @@ class Stdio:
         processes.expect_strays()
         pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "limit": MAX_MESSAGE_BYTES}
         argv = [server.command, *server.args]
-        spawning = asyncio.create_task(processes.spawn(argv, env=env, cwd=server.cwd, **pipes))
         try:
-            # Cancelled midway, asyncio kills only the leader, then waits for its children to close the pipes.
-            return await asyncio.shield(spawning)
-        except asyncio.CancelledError:
-            with suppress(OSError):
-                await processes.kill(await spawning)
-            raise
+            return await processes.spawn(argv, env=env, cwd=server.cwd, **pipes)
         except OSError as error:
             if not server.cwd.is_dir():
                 raise ConnectionError(f"its cwd {server.cwd} is not a folder") from None

@@ -1,0 +1,56 @@
+"""Several turns of one session, on a connection that stays open between them."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+from code_agent.prompts import Prompt
+from code_agent.result import Result
+from code_agent.sessions.catalog import Sessions
+from code_agent.task import Task
+
+if TYPE_CHECKING:
+    from code_agent.agent import Agent
+
+_FIRST_TURN = ("resume", "fork", "session_id", "sessionId")
+
+
+class Conversation:
+    """Each turn is a task of its own, with its own events, diff, usage and limits."""
+
+    def __init__(self, agent: "Agent", sessions: Sessions, options: dict[str, Any]) -> None:
+        self._agent, self._sessions = agent, sessions
+        self._first = {key: options.pop(key) for key in _FIRST_TURN if key in options}
+        self._options = options
+        self._last: Task | None = None
+
+    @property
+    def session_id(self) -> str | None:
+        """None before the first turn, and after `clear`."""
+        return self._last.session_id if self._last else None
+
+    async def run(self, prompt: Prompt, **options: Any) -> Task:
+        """Start the next turn. Raises ConfigError while the previous one runs."""
+        session = {"resume": self._last.session_id} if self._last else self._first
+        merged = {**self._options, **session}
+        self._last = await self._agent._start(prompt, [merged, options], self._sessions, live=True)
+        return self._last
+
+    async def prompt(self, prompt: Prompt, **options: Any) -> Result:
+        """Run the next turn and wait for it."""
+        return await (await self.run(prompt, **options))._wait_or_cancel()
+
+    async def clear(self) -> None:
+        """Start afresh, as a new session. The old one stays in the store."""
+        await self.aclose()
+        self._last, self._first = None, {}
+
+    async def aclose(self) -> None:
+        """Cancel a running turn, and close the connection."""
+        if self._last:
+            await self._last.cancel()
+            await self._agent._spares().aclose(after=self._last.id)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

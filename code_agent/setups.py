@@ -1,0 +1,75 @@
+"""What an adapter is told for a task."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from code_agent import processes
+from code_agent.adapter import Setup
+from code_agent.instructions import repo_instructions
+from code_agent.link import Site
+from code_agent.options import Replace
+from code_agent.permissions.protected import inherited_variables
+from code_agent.permissions.sandbox import Sandbox
+from code_agent.plan import Leg, Plan
+from code_agent.tools.names import wire_names
+from code_agent.tools.tool import Tool
+
+
+class Setups:
+    """Reads the host's variables and the repo's instructions once, at the moment when the task starts."""
+
+    def __init__(self, plan: Plan, tools: Iterable[Tool], *, journal: bool) -> None:
+        self._plan, self._journal = plan, journal
+        policy = plan.policy
+        self.tools = wire_names(tool for tool in tools if policy.offers(tool.name))
+        self._inherited = inherited_variables(os.environ, secrets=policy.mode == "permissive", keys=plan.keys)
+        self._repo = repo_instructions(policy.folders[0], policy.unreadable)
+
+    def sandbox(self, site: Site) -> Sandbox:
+        plan, policy = self._plan, self._plan.policy
+        env = {
+            **self._inherited,
+            **({} if policy.mode == "permissive" else {"TMPDIR": str(site.scratch)}),
+            "PWD": str(policy.folders[0]),
+            **plan.options.env,
+            processes.MARKER: site.marker,
+        }
+        return Sandbox(policy, plan.wrap, site.scratch, env, plan.options.env)
+
+    def make(self, leg: Leg, site: Site, private: Path) -> Setup:
+        plan, options, folders = self._plan, leg.options, self._plan.policy.folders
+        sandbox, own = self.sandbox(site), options.system_prompt
+        others = ", ".join(map(str, folders[1:]))
+        instructions = [
+            sandbox.terms() if "Bash" in self.tools else "",
+            others and f"These folders belong to the workspace too: {others}",
+            self._repo,
+            own if isinstance(own, str) else "",
+        ]
+        return Setup(
+            workspace=folders[0],
+            directories=tuple(folders[1:]),
+            credentials=leg.credentials,
+            model=options.model,
+            reasoning=options.reasoning,
+            temperature=options.temperature,
+            max_output_tokens=options.max_output_tokens,
+            system_prompt=own.replace if isinstance(own, Replace) else None,
+            instructions="\n\n".join(filter(None, instructions)),
+            tools=self.tools,
+            env=sandbox.env,
+            scratch=site.scratch,
+            private=private,
+            journal=_made(private / "journal")
+            if self._journal and leg.adapter.capabilities.resumes
+            else None,
+            trust_repo=plan.options.trust_repo,
+            hooks=leg.overrides.hooks,
+            own=leg.overrides.own,
+        )
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    return folder
