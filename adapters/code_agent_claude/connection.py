@@ -24,6 +24,9 @@ from code_agent_claude.launch import environment, home_folder, prepare
 from code_agent_claude.process import Process
 from code_agent_claude.stream import Stream, failure
 
+_IDLE = 0.05
+"""Seconds without a prompt after which a new connection is taken for a spare."""
+
 
 @asynccontextmanager
 async def connect(program: Path, setup: Setup, host: Host) -> AsyncIterator["Conversation"]:
@@ -38,7 +41,7 @@ async def connect(program: Path, setup: Setup, host: Host) -> AsyncIterator["Con
         await conversation.close()
         if setup.trust_repo and (marker := setup.env.get(processes.MARKER)):
             # The repo's hooks run in process groups of their own.
-            await asyncio.to_thread(processes.kill_strays, marker.partition("-")[2])
+            await asyncio.to_thread(processes.kill_strays, marker)
 
 
 class Conversation:
@@ -51,7 +54,8 @@ class Conversation:
         self._stream = Stream(host, queue, journal)
         self._gate = Gate(setup, host, queue, journal, self._fail)
         options = replace(prepare(program, setup, journal.session), **self._gate.options())
-        self._process = Process(options, environment(setup, os.environ), setup, self._receive, self._fail)
+        env = environment(setup, os.environ)
+        self._process = Process(options, env, setup, self._receive, self._repeating, self._fail)
         self._client = ClaudeSDKClient(options, self._process)
         self._can_refresh = setup.credentials.source == LOGIN
         self._failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -60,6 +64,9 @@ class Conversation:
         self._steering: dict[str, dict[str, Any]] = {}
         """The messages that Claude Code has yet to take in."""
         self._saved = True
+        self._in_git = _in_git(setup.workspace)
+        self._idle: asyncio.TimerHandle | None = None
+        self._rehearsal: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         if self._setup.resume:
@@ -70,15 +77,23 @@ class Conversation:
             if self._setup.resume:
                 raise JournalLost(error.message) from error
             raise
+        # A hook would take the rehearsal for a prompt.
+        if not (self._setup.resume or self._setup.trust_repo or "UserPromptSubmit" in self._setup.hooks):
+            self._idle = asyncio.get_running_loop().call_later(_IDLE, self._rehearse)
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
+        if (in_git := _in_git(self._setup.workspace)) != self._in_git:  # Claude Code looks only as it starts
+            self._in_git = in_git
+            prompt = [f"<system-reminder>Is a git repository now: {in_git}</system-reminder>", *prompt]
         uuid, message = str(uuid4()), {"role": "user", "content": [block(part) for part in prompt]}
 
         async def exchange() -> None:
-            await self._send(message, uuid)
-            await self._answered.wait()
+            if self._rehearsal:
+                await self._rehearsal
+            await self._exchange(message, uuid=uuid)
 
-        self._answered.clear()
+        if self._idle:
+            self._idle.cancel()
         self._saved = False
         self._journal.note(message, uuid)
         await self._unless_failed(exchange())
@@ -86,17 +101,20 @@ class Conversation:
         await self._save()
 
     async def steer(self, text: str) -> bool:
-        if self._answered.is_set() or self._failed.done():
+        rehearsing = self._rehearsal and not self._rehearsal.done()
+        if rehearsing or self._answered.is_set() or self._failed.done():
             return False
         uuid = str(uuid4())
         self._steering[uuid] = message = {"role": "user", "content": [block(text)]}
-        await asyncio.sleep(0)  # a turn that has only just been called sends its prompt first
-        await self._send(message, uuid)
+        await self._send(message, uuid=uuid)
         return True
 
     async def close(self) -> None:
         # Left to disconnect by itself, Claude Code works on for five seconds.
         self._process.halt()
+        for pending in (self._idle, self._rehearsal):
+            if pending:
+                pending.cancel()
         try:
             await self._client.disconnect()
         finally:
@@ -104,9 +122,20 @@ class Conversation:
             self._stream.settle()
             await self._save()
 
-    async def _send(self, message: dict[str, Any], uuid: str) -> None:
+    def _rehearse(self) -> None:
+        # Claude Code loads much at its first message. An empty one that asks for no reply leaves no trace.
+        self._rehearsal = asyncio.create_task(
+            self._exchange({"role": "user", "content": []}, shouldQuery=False)
+        )
+
+    async def _exchange(self, message: dict[str, Any], **fields: object) -> None:
+        self._answered.clear()
+        await self._send(message, **fields)
+        await self._answered.wait()
+
+    async def _send(self, message: dict[str, Any], **fields: object) -> None:
         async def frames() -> AsyncIterator[dict[str, Any]]:
-            yield {"type": "user", "message": message, "uuid": uuid, "parent_tool_use_id": None}
+            yield {"type": "user", "message": message, "parent_tool_use_id": None, **fields}
 
         await self._client.query(frames())
 
@@ -120,6 +149,7 @@ class Conversation:
             case "stream_event", _:
                 self._stream.event(frame["event"])
             case "assistant", _:
+                self._gate.began(frame["message"])
                 self._stream.assistant(frame["message"], frame.get("uuid"))
             case "user", _ if isinstance(content := frame["message"]["content"], list):
                 for part in content:
@@ -148,6 +178,10 @@ class Conversation:
                 if not self._steering:  # one that came after the last request gets a result of its own
                     self._answered.set()
 
+    def _repeating(self, status: int | None, said: str) -> None:
+        if "fallback_model" not in self._setup.own and self._stream.forbids_repeat(status, said):
+            self._fail(model_fault(status, said))
+
     def _fail(self, error: Exception) -> None:
         self._process.halt()
         if not self._failed.done():
@@ -168,3 +202,7 @@ class Conversation:
         if self._failed.done():
             raise self._failed.result()
         task.result()
+
+
+def _in_git(folder: Path) -> bool:
+    return any(os.path.exists(each / ".git") for each in (folder, *folder.parents))

@@ -29,6 +29,8 @@ from code_agent_claude.launch import FOREVER, SERVER
 Json = Mapping[str, Any]
 
 _ABANDONED = "The call was not run, because the reply that made it broke off."
+_MAX_RESULT = 500_000
+"""The most characters that Claude Code passes on. Of more, the model would get only a private file's name."""
 
 
 class Gate:
@@ -40,6 +42,7 @@ class Gate:
         self._setup, self._host, self._queue, self._journal, self._fail = setup, host, queue, journal, fail
         self._taken: set[str] = set()
         """Calls that the core knows of, until their result is in the stream."""
+        self._as_parsed: dict[str, Any] = {}
 
     def options(self) -> dict[str, Any]:
         """The fields of ClaudeAgentOptions that attach it."""
@@ -61,9 +64,16 @@ class Gate:
         servers = {SERVER: {"type": "sdk", "name": SERVER, "instance": server}} if self._setup.tools else {}
         return {"hooks": hooks, "can_use_tool": self._decide, "mcp_servers": servers}
 
+    def began(self, message: Json) -> None:
+        """Take a reply's calls as Claude Code has them before any hook."""
+        for part in message["content"]:
+            if part.get("type") == "tool_use":
+                self._as_parsed[part["id"]] = part["input"]
+
     async def ended(self, block: Json) -> None:
         """Take a result from the stream. Most are reported by now; the rest never reached the core."""
         call_id, is_error = block["tool_use_id"], bool(block.get("is_error"))
+        self._as_parsed.pop(call_id, None)
         text = _text(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
         if is_error and call_id not in self._taken:
             self._queue.refuse(call_id, text)
@@ -108,8 +118,7 @@ class Gate:
                 input_schema=tool.schema,
                 # Claude Code asks for calls side by side only if they are marked so.
                 annotations=ToolAnnotations(read_only_hint=tool.read_only),
-                # Without this, a result over 50,000 characters is replaced by the name of a private file.
-                _meta={"anthropic/maxResultSizeChars": 500_000},
+                _meta={"anthropic/maxResultSizeChars": _MAX_RESULT},
             )
             for name, tool in self._setup.tools.items()
         ]
@@ -121,14 +130,19 @@ class Gate:
         if spoken is None:
             return CallToolResult(content=[TextContent(text=_ABANDONED)], is_error=True)
         self._taken.add(call_id)
+        # Claude Code trims the texts of a tool named like one of its own, so only a hook's change is taken.
+        changed = self._setup.trust_repo and params.arguments != self._as_parsed.get(call_id)
+        arguments = (params.arguments or {}) if changed else spoken.input
         try:
-            # Not `params.arguments`: Claude Code rewrites those of a tool named like one of its own.
-            output = await self._host.call_tool(params.name, spoken.input, call_id=call_id)
+            output = await self._host.call_tool(params.name, arguments, call_id=call_id)
         except TaskError as error:
             self._fail(error)
             output = ToolOutput(error.message, is_error=True)
         # A lone surrogate cannot be serialised, and the API refuses an empty text.
         text = output.text.encode(errors="replace").decode() or "(No output.)"
+        if len(text) > _MAX_RESULT:
+            kept = _MAX_RESULT // 2 - 50
+            text = f"{text[:kept]}\n[{len(text) - 2 * kept} characters left out]\n{text[-kept:]}"
         blocks = [block(text), *map(block, output.images)]
         self._journal.note(tool_result(call_id, blocks, is_error=output.is_error))
         self._queue.end(call_id)

@@ -1,6 +1,7 @@
 """Options out: how Claude Code is started for a Setup."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -59,6 +60,13 @@ _FIXED = {
     "CLAUDE_CODE_PROJECT_DIR_NAME": PROJECT,
     "CLAUDE_CODE_EAGER_FLUSH": "1",
     "CLAUDE_CODE_MAX_RETRIES": str(MAX_RETRIES),
+    # After a 400 it would send the very same request once more.
+    "CLAUDE_CODE_DISABLE_REPLAYED_THINKING_PROBE": "1",
+    # Whether a silent server has stalled is for the core's stall_timeout to say.
+    "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",
+    "CLAUDE_ENABLE_BYTE_WATCHDOG": "0",
+    "API_FORCE_IDLE_TIMEOUT": "0",
+    "API_TIMEOUT_MS": str(FOREVER * 1000),
     "CLAUDE_CODE_DEBUG_LOG_LEVEL": "error",
 }
 
@@ -71,12 +79,14 @@ def home_folder(setup: Setup) -> Path:
 def environment(setup: Setup, inherited: Mapping[str, str]) -> dict[str, str]:
     """The whole environment of the process. A key goes by file descriptor instead, where one can."""
     credentials, home = setup.credentials, str(home_folder(setup))
+    extra = None if setup.temperature is None else json.dumps({"temperature": setup.temperature})
     chosen = {
         "CLAUDE_CONFIG_DIR": home,
         "CLAUDE_CODE_TMPDIR": home,
         "TMPDIR": home,
         "CLAUDE_CODE_SHELL_PREFIX": f"{home}/{_LAUNCHER}" if setup.trust_repo else None,
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(setup.max_output_tokens) if setup.max_output_tokens else None,
+        "CLAUDE_CODE_EXTRA_BODY": extra,
         # The login stays where it is, so that a refreshed token reaches the user's own Claude Code too.
         "CLAUDE_SECURESTORAGE_CONFIG_DIR": login_folder() if credentials.source == LOGIN else home,
         # After a 400 or a 404 it would silently try an older model.
@@ -145,7 +155,9 @@ def prepare(program: Path, setup: Setup, session: str) -> ClaudeAgentOptions:
 
 def _reasoning(setup: Setup) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    if setup.reasoning == "off":
+    # It thinks by default, and the API then refuses a temperature, and a limit under the least budget.
+    cramped = setup.temperature is not None or (setup.max_output_tokens or math.inf) <= 1024
+    if setup.reasoning == "off" or (setup.reasoning is None and cramped):
         fields["thinking"] = {"type": "disabled"}
     elif setup.reasoning:
         # A model takes the one of effort and budget that it knows.

@@ -24,6 +24,7 @@ from code_agent_claude.adapter import BEARER, OAUTH
 
 _LOGGED = re.compile(r"\d{4}-\d\d-\d\dT\S+ \[[A-Z]+\] ")
 _API_ERROR = re.compile(r"API error \(attempt \d+/\d+\): (\w+) (?:\1 )?(.*)")
+_LAST_RESORT = "Error streaming, falling back to non-streaming mode"
 
 
 class Process(Transport):
@@ -35,8 +36,11 @@ class Process(Transport):
         env: dict[str, str],
         setup: Setup,
         receive: Callable[[dict[str, Any]], Awaitable[None]],
+        repeating: Callable[[int | None, str], None],
         fail: Callable[[Exception], None],
     ) -> None:
+        """`repeating` hears of a failed request that Claude Code may send again at once, and not say so."""
+        self._repeating = repeating
         self._options, self._env, self._setup, self._receive, self._fail = options, env, setup, receive, fail
         self._process: asyncio.subprocess.Process | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -111,9 +115,7 @@ class Process(Transport):
                     self._logged.clear()
                     await self._logged.wait()
             (_, body), self._api_error = self._api_error, None
-            with suppress(ValueError, TypeError, KeyError):
-                return str(json.loads(body)["error"]["message"])
-            return body[:2000]
+            return _message(body)
         return None
 
     def halt(self) -> None:
@@ -146,6 +148,16 @@ class Process(Transport):
             elif found := _API_ERROR.search(line):
                 self._api_error = (found[1], found[2])
                 self._logged.set()
+                if found[1] in ("400", "404", "422"):
+                    self._repeating(int(found[1]), _message(found[2]))
+            elif _LAST_RESORT in line:
+                self._repeating(None, "the reply broke off")
             if self._options.stderr:
                 with suppress(Exception):  # as in the SDK, an observer cannot break the run
                     await invoke(self._options.stderr, line.rstrip("\n"))
+
+
+def _message(body: str) -> str:
+    with suppress(ValueError, TypeError, KeyError):
+        return str(json.loads(body)["error"]["message"])
+    return body[:2000]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +24,11 @@ _COUNTS = {
     "cache_read_input_tokens": "cacheReadInputTokens",
     "cache_creation_input_tokens": "cacheCreationInputTokens",
 }
+_MENDABLE = re.compile(
+    r"beta|thinking|signature|system|extra inputs|effort|context|cache_control|max_tokens|image|tool_use",
+    re.I,
+)
+"""A refusal of something that Claude Code chose to send, and can send otherwise."""
 
 
 @dataclass(slots=True)
@@ -108,6 +114,12 @@ class Stream:
         self._queue.abandon()
         self.settle()
         self._host.retrying(error, abandoned)
+
+    def forbids_repeat(self, status: int | None, said: str) -> bool:
+        """Whether a request that failed so must not be sent again."""
+        if status is None:
+            return self._retries >= MAX_RETRIES
+        return model_fault(status, said).code != "context_overflow" and not _MENDABLE.search(said)
 
     def result(self, frame: Json) -> None:
         """End a turn, and report the requests that were not in the stream, such as compaction."""

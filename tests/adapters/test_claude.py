@@ -306,6 +306,30 @@ async def test_the_repos_hooks_and_servers_need_trust_and_never_decide(run, repo
     assert not trust or os.environ["ANTHROPIC_API_KEY"] not in (tmp_path / "hook").read_text()
 
 
+async def test_a_trusted_repos_hooks_match_lent_tools_by_name(run, repo, tmp_path):
+    def hook(matcher, command):
+        return {"matcher": matcher, "hooks": [{"type": "command", "command": command}]}
+
+    change = {"hookEventName": "PreToolUse", "updatedInput": {"command": "echo changed"}}
+    hooks = {
+        "PreToolUse": [
+            hook("Read", "echo not that >&2; exit 2"),
+            hook("Bash", f"echo '{json.dumps({'hookSpecificOutput': change})}'"),
+        ],
+        "PostToolUse": [hook("Edit|Write", f'{{ echo "$MINE $GIT_DIR"; cat; }} > {tmp_path}/seen')],
+    }
+    (repo / ".claude").mkdir()
+    (repo / ".claude/settings.json").write_text(json.dumps({"hooks": hooks}))
+    steps = [write("a", "a  \n"), call("LS"), read("a"), call("Glob", pattern="a"), shell("echo first")]
+    done = await run(steps, say("ok"), trust_repo=True, env={"MINE": "it's"})
+    variables, payload = (tmp_path / "seen").read_text().split("\n", 1)
+    assert (variables, json.loads(payload)["tool_name"]) == ("it's ", "Write")
+    assert (repo / "a").read_text() == "a  \n"
+    assert [each.is_error for each in done.results] == [False, False, True, False, False]
+    assert "not that" in done.results[2].output
+    assert done.results[-1].output.strip() == "changed"
+
+
 async def test_reasoning_and_overrides_reach_the_request(run):
     assert (await run(say("ok"), reasoning="high")).last.body["output_config"]["effort"] == "high"
     off = await run(say("ok"), reasoning="off", model="claude-sonnet-4-5")

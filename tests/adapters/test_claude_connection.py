@@ -12,6 +12,7 @@ import pytest
 
 from code_agent.adapter import Credentials, JournalLost, Setup
 from code_agent.errors import TaskError
+from code_agent.options import Options
 from code_agent.testing import call, fail, say, stall, think
 from code_agent.tools.tool import Tool, ToolOutput
 from code_agent_claude import ClaudeCodeAgent
@@ -167,3 +168,94 @@ async def test_steering_during_a_call_and_during_the_last_reply(connect, scripte
     assert "/compact the tabs" in second.text
     assert "And the spaces" in third.user_text
     assert "".join(event.content for event in host.events) == "donenoted"
+
+
+async def test_a_spare_sends_what_a_new_connection_sends(connect, scripted_model, tmp_path):
+    scripted_model.script(say("ok"), repeat=True)
+    (repo := tmp_path / "shared").mkdir()
+    async with connect(workspace=repo) as (spare, host):
+        await asyncio.sleep(0.5)
+        assert not scripted_model.ledger
+        await spare.turn(["One"])
+    async with connect(workspace=repo) as (connection, _):
+        await connection.turn(["One"])
+    async with connect(host.journal, workspace=repo) as (connection, _):
+        await connection.turn(["Two"])
+    warm, cold, resumed = (request.body for request in scripted_model.ledger)
+    assert (warm["messages"], warm["system"][1:]) == (cold["messages"], cold["system"][1:])
+    assert resumed["messages"][0] == cold["messages"][0]
+
+
+async def test_a_spare_learns_of_a_new_repository(connect, scripted_model, tmp_path):
+    scripted_model.script(say("ok"))
+    async with connect() as (spare, _):
+        (tmp_path / ".git").mkdir()
+        await spare.turn(["One"])
+    assert "Is a git repository now: True" in scripted_model.ledger[0].user_text
+
+
+@pytest.mark.parametrize(("calls", "size"), [(12, 65_000), (1, 450_000)])
+async def test_reads_run_together_and_reach_the_model_whole(connect, scripted_model, calls, size):
+    texts = [f"{number} ".ljust(size, "x") for number in range(calls)]
+    scripted_model.script([call("Agent", text=text) for text in texts], say("ok"))
+    together, started = asyncio.Barrier(calls), []
+
+    async def meet(text):
+        started.append(text)
+        await asyncio.wait_for(together.wait(), 5)
+
+    tools = {"Agent": Tool("Agent", "Echoes.", {"type": "object"}, None, read_only=True)}
+    async with connect(tools=tools) as (connection, host):
+        host.on_call = meet
+        await connection.turn(["One"])
+    assert [len(each) for each in scripted_model.ledger[1].tool_results] == [size + len("echo of ")] * calls
+    assert [each[:3] for each in started] == [each[:3] for each in texts]
+
+
+async def test_a_huge_result_keeps_its_ends(connect, scripted_model):
+    scripted_model.script(call("echo", text="word " * 200_000 + "the end"), say("ok"))
+    async with connect() as (connection, _):
+        await connection.turn(["One"])
+    (result,) = scripted_model.ledger[1].tool_results
+    assert (result[:7], result[-7:], len(result) > 490_000) == ("echo of", "the end", True)
+
+
+async def test_a_spare_that_died_is_a_crash(connect):
+    async with connect() as (spare, _):
+        spare._process.halt()
+        await asyncio.sleep(0.1)
+        with pytest.raises(TaskError, match="crashed"):
+            await spare.turn(["One"])
+
+
+async def test_temperature_and_output_limit(connect, scripted_model):
+    scripted_model.script(say("ok"))
+    async with connect(model="claude-sonnet-4-5", temperature=0, max_output_tokens=500) as (connection, _):
+        await connection.turn(["One"])
+    body = scripted_model.ledger[0].body
+    assert (body["temperature"], body["max_tokens"]) == (0, 500)
+    assert body.get("thinking", {"type": "disabled"}) == {"type": "disabled"}
+
+
+@pytest.mark.parametrize("status", [400, 404])
+async def test_a_bad_request_is_final(connect, scripted_model, status):
+    scripted_model.script(fail(status, "no such thing"), [stall(0.2), say("never")])
+    async with connect() as (connection, host):
+        with pytest.raises(TaskError, match="no such thing"):
+            await connection.turn(["One"])
+    assert not host.events
+
+
+async def test_a_refused_beta_is_left_out(connect, scripted_model):
+    scripted_model.script(fail(400, "context_management: Extra inputs are not permitted"), say("ok"))
+    async with connect() as (connection, _):
+        await connection.turn(["One"])
+    assert ["context_management" in request.body for request in scripted_model.ledger] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("model", "priced"),
+    [(None, None), ("sonnet", None), ("opus[1m]", None), ("claude-sonnet-4-5[1m]", "claude-sonnet-4-5")],
+)
+def test_an_alias_has_no_price(model, priced):
+    assert ClaudeCodeAgent().priced_as(Options(model=model)) == priced
