@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,11 @@ from typing import Any
 from code_agent.adapter import Host, Setup
 from code_agent.errors import TaskError
 from code_agent.permissions.calls import Call
-from code_agent_codex import lending, patches
+from code_agent_codex import lending, patcher, patches
 from code_agent_codex.settings import Json
 
 _NOT_APPLIED = "The patch was not applied: it does not match the files."
+_ODD_PATH = "The patch was not applied: use plain paths, without '..'."
 
 
 @dataclass(slots=True)
@@ -25,53 +26,96 @@ class _Passed:
     """For a patch, the real paths that it may touch."""
     item: Json = field(default_factory=dict)
     """Codex's own account of it, once it has started."""
+    sections: Sequence[patches.Section] = ()
+    ended: Callable[[], None] = lambda: None
+    output: str | None = None
+    """What the model is told in place of Codex's output."""
+
+    def covers(self, paths: Iterable[str]) -> bool:
+        return all(os.path.realpath(path) in (self.paths or ()) for path in paths)
 
 
 class Gate:
-    def __init__(self, setup: Setup, host: Host, lent: Mapping[str, str], binary: Path) -> None:
+    def __init__(self, setup: Setup, host: Host, binary: Path, *, patches: bool) -> None:
         self._setup = setup
         self._host = host
-        self._lent = lent
         self._binary = binary
+        self.patches = patches
+        """Whether the model has `apply_patch`."""
+        self.trusts_repo = setup.trust_repo
+        self.lent = lending.lent_names(setup.tools, patches=patches)
         self._passed: dict[str, _Passed] = {}
         self.seen: set[str] = set()
         """Codex's ids of the calls that have been reported."""
 
-    def waves_through(self, name: str) -> bool:
-        """Lent tools are judged when they run, and code mode's own two only call other tools."""
-        return name in self._lent or name in ("exec", "wait")
+    def lends(self, name: str) -> bool:
+        return name in self.lent
 
-    async def run_lent(self, params: Json) -> Json:
-        call_id, name, arguments = params["callId"], params["tool"], params["arguments"]
+    def reads(self, name: str) -> bool:
+        return name in self.lent and self._setup.tools[self.lent[name]].read_only
+
+    async def run_lent(self, call_id: str, name: str, arguments: Any) -> Json:
         self.seen.add(call_id)
         arguments = arguments if isinstance(arguments, dict) else {}
         if name == lending.SHELL:
             arguments = lending.bash_arguments(arguments)
             if isinstance(command := arguments.get("command"), str):
                 arguments["command"] = lending.with_patcher(command, self._binary, self._setup.scratch)
-        key = self._lent.get(name, name)
+        key = self.lent.get(name, name)
         return lending.response(await self._host.call_tool(key, arguments, call_id=call_id, vendor_name=name))
 
-    async def before(self, call_id: str, name: str, arguments: Any) -> Json:
-        """The PreToolUse hook's answer."""
+    async def before(self, call_id: str, name: str, arguments: Any, ended: Callable[[], None]) -> Json:
+        """The PreToolUse hook's answer. `ended` is called when the call has."""
         self.seen.add(call_id)
+        verdict: _Passed | str
+        answer: Json = {}
         if name == "apply_patch":
-            return await self._before_patch(call_id, arguments["command"])
-        if not (self._setup.trust_repo and name.startswith("mcp__")):
-            return self._refuse(call_id, name, arguments, f"{name} is not available. Use the other tools.")
-        decision = await self._host.decide(self._calls(call_id, name, arguments)[0])
-        if not decision.allowed:
-            return _denial(decision.reason)
-        self._passed[call_id] = _Passed([call_id])
-        return _permission(decision.input) if decision.changed else {}
+            verdict = await self._judge_patch(call_id, arguments["command"])
+        elif not (self.trusts_repo and name.startswith("mcp__")):
+            verdict = self.unavailable(call_id, name, arguments)
+        else:
+            decision = await self._host.decide(self._calls(call_id, name, arguments)[0])
+            verdict = _Passed([call_id]) if decision.allowed else decision.reason
+            answer = _permission(decision.input) if decision.allowed and decision.changed else {}
+        if isinstance(verdict, str):
+            ended()
+            return _denial(verdict)
+        verdict.ended = ended
+        self._passed[call_id] = verdict
+        return _permission({"command": patches.render(verdict.sections)}) if verdict.sections else answer
 
-    async def _before_patch(self, call_id: str, patch: str) -> Json:
+    async def apply(self, call_id: str, patch: str) -> Json:
+        """Judge and apply a patch ahead of Codex. The outcome is for `replay`."""
+        self.seen.add(call_id)
+        verdict = await self._judge_patch(call_id, patch)
+        if isinstance(verdict, str):
+            return {"applied": False, "output": verdict}
+        applied, output, workspace = False, _ODD_PATH, self._setup.workspace
+        ends = (path for each in verdict.sections for path in (each.path, each.move_to) if path)
+        if verdict.covers(os.path.normpath(workspace / path) for path in ends):
+            applied, output = await patcher.apply(
+                verdict.sections, self._binary, workspace, self._setup.private
+            )
+        remark = await self._finish(verdict, output, is_error=not applied)
+        return {"applied": applied, "output": f"{output}\n{remark}".strip()}
+
+    def replay(self, call_id: str, outcome: Json) -> Json:
+        """The PreToolUse hook's answer for such a patch. A hook cannot skip a call, so Codex gets a dummy."""
+        if not outcome["applied"]:
+            return _denial(outcome["output"])
+        dummy = os.path.realpath(self._setup.private / "dummy")
+        self._passed[call_id] = _Passed([], {dummy}, output=outcome["output"])
+        return _permission({"command": patches.render([patches.Section("Add", dummy, lines=["+"])])})
+
+    async def _judge_patch(self, call_id: str, patch: str) -> _Passed | str:
+        """What may be applied, or why nothing may."""
         try:
             sections = patches.parse(patch)
         except ValueError as error:
-            return self._refuse(call_id, "apply_patch", patch, f"The patch is not valid: {error}.")
+            self.rejected(call_id, "apply_patch", patch, message := f"The patch is not valid: {error}.")
+            return message
         calls = self._calls(call_id, "apply_patch", patch)
-        passed = _Passed([], paths := set[str]())
+        passed = _Passed([], paths := set[str](), sections=sections)
         refusal = None
         for index, section in enumerate(sections):
             inputs, changed = [], False
@@ -94,10 +138,7 @@ class Gate:
                 except (ValueError, KeyError, AttributeError) as error:
                     refusal = f"The approver changed the call in a way that no patch can express: {error!r}."
                     await self._finish(passed, refusal, is_error=True)
-        if refusal is not None:
-            return _denial(refusal)
-        self._passed[call_id] = passed
-        return _permission({"command": patches.render(sections)})
+        return passed if refusal is None else refusal
 
     def approves(self, call_id: str) -> bool:
         """Whether a patch, as Codex itself has read it, touches only what the gate allowed."""
@@ -107,7 +148,7 @@ class Gate:
         if not (passed and passed.paths and passed.item):
             return False
         ends = ((change["path"], change["kind"].get("move_path")) for change in passed.item["changes"])
-        return all(os.path.realpath(path) in passed.paths for pair in ends for path in pair if path)
+        return passed.covers(path for pair in ends for path in pair if path)
 
     def expects(self, server: str) -> bool:
         """Whether a call that the gate allowed is under way on that MCP server."""
@@ -118,7 +159,7 @@ class Gate:
         if passed := self._passed.get(item["id"]):
             passed.item = item
             if item["status"] == "declined":
-                await self.fail(item["id"], "The patch was not applied: use plain paths, without '..'.")
+                await self.fail(item["id"], _ODD_PATH)
             elif item["status"] == "failed":
                 cause = (item.get("error") or {}).get("message") or _text(item.get("result") or "")
                 await self.fail(item["id"], cause or "The patch could not be written in full.")
@@ -128,6 +169,8 @@ class Gate:
     async def after(self, call_id: str, output: Any) -> Json:
         """The PostToolUse hook's answer."""
         passed = self._passed.pop(call_id, None)
+        if passed and passed.output is not None:
+            return {"continue": False, "reason": passed.output}
         remark = await self._finish(passed, _text(output), is_error=False) if passed else ""
         return (
             {"hookSpecificOutput": {"hookEventName": "PostToolUse", "additionalContext": remark}}
@@ -150,12 +193,17 @@ class Gate:
         for call in self._calls(call_id, name, arguments):
             self._host.rejected(call, message)
 
-    def _refuse(self, call_id: str, name: str, arguments: Any, message: str) -> Json:
-        self.rejected(call_id, name, arguments, message)
-        return _denial(message)
+    def unavailable(self, call_id: str, name: str, arguments: Any) -> str:
+        self.rejected(call_id, name, arguments, message := f"{name} is not available. Use the other tools.")
+        return message
+
+    def ids(self, call_id: str, name: str, arguments: Any) -> list[str]:
+        """The core's ids for a call of Codex's."""
+        return [call.id for call in self._calls(call_id, name, arguments)]
 
     async def _finish(self, passed: _Passed, output: str, *, is_error: bool) -> str:
         remarks = [await self._host.finish(each, output, is_error=is_error) for each in passed.call_ids]
+        passed.ended()
         return "\n".join(filter(None, remarks))
 
     def _calls(self, call_id: str, name: str, arguments: Any) -> list[Call]:
@@ -169,8 +217,8 @@ class Gate:
         arguments = arguments if isinstance(arguments, dict) else {}
         if name in lending.SHELLS:
             return [Call(call_id, "Bash", lending.bash_arguments(arguments), name)]
-        if name in self._lent:
-            return [Call(call_id, self._setup.tools[self._lent[name]].name, arguments, name)]
+        if name in self.lent:
+            return [Call(call_id, self._setup.tools[self.lent[name]].name, arguments, name)]
         canonical = name.removeprefix("mcp__").replace("__", ".", 1) if name.startswith("mcp__") else name
         return [Call(call_id, canonical, arguments, name)]
 

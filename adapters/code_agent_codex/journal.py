@@ -76,10 +76,10 @@ def _latest_prompts(items: list[Json]) -> list[Json]:
     kept: list[Json] = []
     room = _KEPT_PROMPTS
     for item in reversed(items):
-        if room > 0 and item.get("role") == "user" and (text := _text(item)):
-            if not text.startswith(_HANDOVER):
-                kept.append(_prompt(text[:room]))
-                room -= len(text)
+        text = _text(item) if item.get("role") == "user" else ""
+        if room > 0 and text and not text.startswith(_HANDOVER):
+            kept.append(_prompt(text[:room]))
+            room -= len(text)
     return kept[::-1]
 
 

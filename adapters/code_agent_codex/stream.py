@@ -1,14 +1,16 @@
 """Events in: what a thread's notifications mean to the core."""
 
+import asyncio
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 from code_agent.adapter import Host, Step
 from code_agent.errors import TaskError
 from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
 from code_agent.faults import MAX_RETRIES, model_fault
+from code_agent_codex.calls import Calls, literal
 from code_agent_codex.gate import Gate
 from code_agent_codex.settings import Json
 
@@ -23,6 +25,9 @@ _STATUSES = {
     "policyCapacityUnavailable": 503,
 }
 _BROKEN = re.compile(r"stream disconnected|connection failed|error sending request|timed out|timeout", re.I)
+_CALL_SITE = re.compile(r"\btools(?:\.[\w$]+|\[[^]]*\])\s*\(")
+_USAGE_WAIT = 1
+"""How many seconds a call's answer waits for the end of its reply."""
 _REFUSED = re.compile(
     r"TypeError: tools\.([\w$]+) is not a function|apply_patch verification failed: invalid"
 )
@@ -49,15 +54,21 @@ def fault(error: Json) -> TaskError:
 
 
 class Stream:
-    def __init__(self, host: Host, gate: Gate, model: str) -> None:
+    def __init__(self, host: Host, gate: Gate, calls: Calls, model: str) -> None:
         self._host = host
         self._gate = gate
+        self._line = calls
         self._model = model
         self._streamed: set[str] = set()
         self._message_id: str | None = None
         self._calls: dict[str, Json] = {}
         """The model's calls that have no output yet."""
         self._steps: list[Step] = []
+        self._call_ids: list[str] = []
+        """The core's ids of the present reply's calls."""
+        self._awaited = 0
+        """How many more calls the reply's scripts seem to hold."""
+        self._billed = asyncio.Event()
         self.retries = 0
         """How often the present request has been repeated."""
         self.unanswered = False
@@ -91,7 +102,7 @@ class Stream:
             case "rawResponseItem/completed", {
                 "item": {"type": "function_call" | "custom_tool_call"} as item
             }:
-                self._calls[item["call_id"]] = item
+                self._listed(item)
             case "rawResponseItem/completed", {"item": {"call_id": call_id, "output": output}}:
                 await self._answered(call_id, output)
             case "rawResponse/completed", _:
@@ -101,6 +112,25 @@ class Stream:
             case "error", {"willRetry": True}:
                 # Left to itself, Codex would go on for seconds with a bad key.
                 self.retrying(fault(params["error"]))
+
+    def nested(self, call_id: str) -> bool:
+        """Whether a script made the call, and not the model itself."""
+        return call_id not in self._calls
+
+    def began(self, call_id: str, name: str, arguments: object) -> None:
+        """Note that Codex asks for a call."""
+        if self.nested(call_id):
+            self._call_ids += self._gate.ids(call_id, name, arguments)
+            self._awaited -= 1
+            if self._awaited <= 0:
+                self.flush()
+
+    async def accounted(self) -> None:
+        """Wait for the reply's usage, so that a limit can stop the task before Codex asks the model again."""
+        if not self._billed.is_set():
+            with suppress(TimeoutError):  # Codex reports a broken stream only once its calls are answered
+                await asyncio.wait_for(self._billed.wait(), _USAGE_WAIT)
+            self._billed.set()
 
     def retrying(self, error: TaskError) -> None:
         """Announce another try, or raise the error if there have been enough."""
@@ -119,26 +149,39 @@ class Stream:
                 output_tokens=usage.get("outputTokens", 0),
                 cached_input_tokens=usage.get("cachedInputTokens", 0),
                 cache_write_tokens=usage.get("cacheWriteInputTokens", 0),
+                billed=bool(usage),
             )
         )
         self._message_id = None
         self._streamed.clear()
         self.retries = 0
         self.unanswered = False
-        # A step follows its calls' results, and in code mode their ids are not known until they run.
-        if not self._calls:
+        self._billed.set()
+        # A step names its calls, and a script's have no ids until they are made.
+        if self._awaited <= 0:
             self.flush()
 
     def flush(self) -> None:
         steps, self._steps = self._steps, []
         for step in steps:
-            self._host.spent(step)
+            call_ids, self._call_ids = self._call_ids, []
+            self._host.spent(replace(step, call_ids=call_ids))
+
+    def _listed(self, call: Json) -> None:
+        self._calls[call_id := call["call_id"]] = call
+        self._billed.clear()
+        name, payload = _named(call)
+        if name in ("exec", "wait"):
+            self._awaited += len(_CALL_SITE.findall(payload))
+        else:
+            self._call_ids += self._gate.ids(call_id, name, payload)
+            self._line.listed(call_id, name, payload, freeform="input" in call)
 
     async def _answered(self, call_id: str, output: str | list[Json]) -> None:
         if not (call := self._calls.pop(call_id, None)):
             return
         text = output if isinstance(output, str) else "\n".join(part.get("text", "") for part in output)
-        name, source = call["name"], str(call.get("input", call.get("arguments")))
+        name, source = _named(call)
         if name in ("exec", "wait"):
             _, _, error = text.partition("Script error:\n")
             # A script's error is all that Codex says of a nested call that it has refused.
@@ -146,19 +189,21 @@ class Stream:
             if not settled and (refused := _REFUSED.match(error)):
                 name = refused[1] or "apply_patch"
                 argument = re.split(rf"tools\W+{re.escape(name)}\W*?\(\s*", source, maxsplit=1)[-1]
-                self._gate.rejected(call_id, name, _literal(argument), error)
+                self._gate.rejected(call_id, name, literal(argument), error)
         elif call_id in self._gate.seen:
             await self._gate.fail(call_id, text)
         else:
-            if call.get("namespace") not in (None, "functions"):
-                name = f"{call['namespace'].removesuffix('__')}__{name}"
-            self._gate.rejected(call_id, name, source if "input" in call else _literal(source), text)
+            self._gate.rejected(call_id, name, source if "input" in call else literal(source), text)
+        self._line.answered(call_id)
         if not self._calls:
+            self._awaited = 0
             self.flush()
+            self._call_ids = []
 
 
-def _literal(source: str) -> Any:
-    try:
-        return json.JSONDecoder().raw_decode(source)[0]
-    except ValueError:
-        return {}
+def _named(call: Json) -> tuple[str, str]:
+    """The full name of a call's tool, and the text of its arguments."""
+    name, namespace = call["name"], call.get("namespace")
+    if namespace not in (None, "functions"):
+        name = f"{call['namespace'].removesuffix('__')}__{name}"
+    return name, str(call.get("input", call.get("arguments")))

@@ -12,6 +12,7 @@ from code_agent.adapter import Host, JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.images import Image
 from code_agent_codex import lending, settings
+from code_agent_codex.calls import Calls
 from code_agent_codex.gate import Gate
 from code_agent_codex.journal import NOTED, Journal
 from code_agent_codex.server import Server
@@ -19,6 +20,7 @@ from code_agent_codex.settings import Json
 from code_agent_codex.stream import Stream, fault
 
 _log = logging.getLogger("code_agent.codex")
+_REPO_FILES = ("config.toml", "hooks.json")
 _PATIENCE = 0.2
 """How many seconds a cancelled task waits for Codex to confirm that the turn has stopped."""
 
@@ -35,6 +37,7 @@ class Thread:
     """Everything from Codex goes through one queue, which `turn` reads, so events keep their order."""
 
     _gate: Gate
+    _line: Calls
     _stream: Stream
 
     def __init__(self, server: Server, setup: Setup, host: Host) -> None:
@@ -45,6 +48,7 @@ class Thread:
         self._url = ""
         self._journal = Journal(setup.journal) if setup.journal else None
         self._prompted = False
+        self._reader: asyncio.Task[Any] | None = None
         self._queue: deque[Json | _Hook | BaseException] = deque()
         self._arrived = asyncio.Event()
         self._starting: asyncio.Task[Json] | None = None
@@ -63,12 +67,16 @@ class Thread:
         history = await asyncio.to_thread(self._journal.read) if self._journal and setup.resume else []
         await server.ready()
         patches = setup.model is None or await server.knows(setup.model)
-        lent = lending.lent_names(setup.tools, patches=patches)
-        self._gate = Gate(setup, self._host, lent, server.binary)
+        gate = self._gate = Gate(setup, self._host, server.binary, patches=patches)
+        # A call that ran before Codex asked for it would escape the repo's own hooks.
+        hooked = setup.trust_repo and any(
+            (setup.workspace / ".codex" / name).exists() for name in _REPO_FILES
+        )
+        self._line = Calls(gate, self._start, ahead=not hooked)
         self._url = server.endpoint.add(self._hooked)
         params = settings.thread(
             setup,
-            tools=[lending.specification(name, setup.tools[key]) for name, key in lent.items()],
+            tools=[lending.specification(name, setup.tools[key]) for name, key in gate.lent.items()],
             login=server.login is not None,
             gate=self._url,
             hooks=server.hooks,
@@ -78,7 +86,7 @@ class Thread:
         self._starting.add_done_callback(lambda _: server.starts.release())
         started = await asyncio.shield(self._starting)
         self._id = started["thread"]["id"]
-        self._stream = Stream(self._host, self._gate, started["model"])
+        self._stream = Stream(self._host, gate, self._line, started["model"])
         server.inboxes[self._id] = self._receive
         try:
             # Injecting also makes Codex build the thread's context now, and not in the first turn.
@@ -90,6 +98,7 @@ class Thread:
             raise
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
+        self._reader = asyncio.current_task()
         error = await self._run(settings.user_input(prompt))
         # Codex gives up at once on a 429 with no Retry-After. A turn with no input repeats the request.
         # It also answers a message that Codex took in too late for the turn that it was meant to steer.
@@ -136,9 +145,11 @@ class Thread:
                 await self._asked(message)
             elif method in ("hook/started", "hook/completed"):
                 if params["run"].get("source") == "sessionFlags":
-                    self._note_hook(params["run"])
+                    await self._note_hook(params["run"])
             else:
                 await stream.notified(method, params)
+                if self._calls:
+                    await asyncio.sleep(0)  # a call that has just been lined up is reported before later text
         self._turn = None
         await self._gate.settle()
         stream.flush()
@@ -218,8 +229,9 @@ class Thread:
         params = request["params"]
         match request["method"]:
             case "item/tool/call":
-                await self._gate.settle()
-                await self._aside(self._lend(request))
+                self._stream.began(params["callId"], params["tool"], params["arguments"])
+                self._start(self._lend(request))
+                await asyncio.sleep(0)
             case "item/fileChange/requestApproval":
                 self._reply(
                     request, {"decision": "accept" if self._gate.approves(params["itemId"]) else "decline"}
@@ -235,9 +247,22 @@ class Thread:
                 self._server.decline(request)
 
     async def _lend(self, request: Json) -> None:
-        self._reply(request, await self._gate.run_lent(request["params"]))
+        call_id, name, arguments = (request["params"][key] for key in ("callId", "tool", "arguments"))
+        answer = await self._line.lent(call_id, name, arguments)
+        if self._stream.nested(call_id):
+            answer, items = lending.without_images(name, answer)
+            if items:
+                await self._request("thread/inject_items", {"threadId": self._id, "items": items})
+        if await self._going_on():
+            self._reply(request, answer)
 
-    async def _aside(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _going_on(self) -> bool:
+        """Whether Codex may have a call's outcome, after which it asks the model again."""
+        await self._stream.accounted()
+        await asyncio.sleep(0)
+        return not (self._reader and self._reader.cancelling())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
         """Start what may take long, so that the stream is read meanwhile."""
 
         def ended(task: asyncio.Task[None]) -> None:
@@ -247,31 +272,39 @@ class Thread:
 
         self._calls.add(task := asyncio.create_task(work))
         task.add_done_callback(ended)
-        await asyncio.sleep(0)
 
     async def _hooked(self, tool: str, arguments: Json) -> Json:
         """Answer a hook's call. It comes by HTTP, so it first waits for its place in the stream."""
         call_id, name, subject = arguments["id"], arguments["name"], arguments["subject"]
-        if tool == "before" and self._gate.waves_through(name):
-            return {}
+        if tool == "before" and (self._gate.lends(name) or name in ("exec", "wait")):
+            return {}  # lent tools are judged when they run, and code mode's two only call other tools
         await self._announced[tool, call_id].wait()
         self._put(hook := _Hook(tool, call_id, name, subject, asyncio.get_running_loop().create_future()))
         return await hook.answer
 
-    def _note_hook(self, run: Json) -> None:
+    async def _note_hook(self, run: Json) -> None:
         tool = "before" if run["eventName"] == "preToolUse" else "after"
         key = (tool, run["id"].partition(f"{run['sourcePath']}:")[2])
         if run["status"] == "running":
+            if tool == "before":
+                await self._gate.settle()
+                self._line.reached(key[1])
             self._announced[key].set()
         else:
             self._announced.pop(key, None)
 
     async def _answer(self, hook: _Hook) -> None:
         async def judge() -> None:
-            hook.answer.set_result(await self._gate.before(hook.call_id, hook.name, hook.subject))
+            await release(await self._line.before(hook.call_id, hook.name, hook.subject))
+
+        async def release(answer: Json) -> None:
+            if await self._going_on():
+                hook.answer.set_result(answer)
 
         if hook.tool == "before":
-            await self._gate.settle()
-            await self._aside(judge())
+            patch = hook.subject["command"] if hook.name == "apply_patch" else None
+            self._stream.began(hook.call_id, hook.name, patch)
+            self._start(judge())
+            await asyncio.sleep(0)
         else:
-            hook.answer.set_result(await self._gate.after(hook.call_id, hook.subject))
+            self._start(release(await self._gate.after(hook.call_id, hook.subject)))

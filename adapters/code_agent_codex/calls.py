@@ -1,0 +1,128 @@
+"""Runs a reply's calls in the model's order: neighbouring reads together, and anything else alone.
+
+Codex starts each call as a task of its own, so calls that arrive together reach us in any order. It holds a
+lock meanwhile, which a patch must have alone, so a call that comes too early cannot just be kept waiting.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from code_agent_codex.gate import Gate
+from code_agent_codex.settings import Json
+
+
+@dataclass(slots=True)
+class _Place:
+    """One call's place in the line."""
+
+    earlier: list[asyncio.Event]
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    answer: Json | None = None
+
+    async def reached(self) -> None:
+        for ended in self.earlier:
+            await ended.wait()
+
+
+class Calls:
+    """`start` runs work beside the stream. With `ahead`, a call may run before Codex asks for it."""
+
+    def __init__(
+        self, gate: Gate, start: Callable[[Coroutine[Any, Any, None]], None], *, ahead: bool
+    ) -> None:
+        self._gate = gate
+        self._start = start
+        self._ahead = ahead
+        self._places: dict[str, _Place] = {}
+        self._writer: list[asyncio.Event] = []
+        self._readers: list[asyncio.Event] = []
+        self._unasked: dict[str, str] = {}
+        """The text of each patch that Codex has not come to yet."""
+
+    def listed(self, call_id: str, name: str, payload: str, *, freeform: bool) -> None:
+        """Line up a direct call, as the model makes it."""
+        if not self._ahead:
+            return
+        if name == "apply_patch" and freeform and self._gate.patches:
+            self._line_up(call_id, name)
+            self._unasked[call_id] = payload
+        elif self._gate.lends(name) and not freeform:
+            try:
+                arguments = json.loads(payload.strip() or "{}")
+            except ValueError:
+                return  # Codex refuses it
+            self._start(self._lend(self._line_up(call_id, name), call_id, name, arguments))
+        elif not name.startswith("mcp__") or not self._gate.trusts_repo:
+            self._start(self._reject(self._line_up(call_id, name), call_id, name, payload, freeform))
+
+    def reached(self, call_id: str) -> None:
+        """Codex has come to a call. The patches that it has overtaken cannot start now, so we apply them."""
+        if call_id in self._places:
+            for earlier in self._places:
+                patch = self._unasked.pop(earlier, None)
+                if earlier == call_id:
+                    break
+                if patch is not None:
+                    self._start(self._apply(self._places[earlier], earlier, patch))
+                    self._places[earlier].answer = {}
+
+    async def lent(self, call_id: str, name: str, arguments: Any) -> Json:
+        """The answer to Codex's request for a lent tool."""
+        if place := self._places.get(call_id):
+            await place.ended.wait()
+        else:
+            await self._lend(place := self._line_up(call_id, name), call_id, name, arguments)
+        del self._places[call_id]
+        return place.answer or {}
+
+    async def before(self, call_id: str, name: str, arguments: Any) -> Json:
+        """The PreToolUse hook's answer for a tool of Codex's own."""
+        place = self._places.get(call_id)
+        if place and place.answer is not None:
+            await place.ended.wait()
+            return self._gate.replay(call_id, place.answer)
+        if place:
+            await place.reached()
+        return await self._gate.before(call_id, name, arguments, place.ended.set if place else lambda: None)
+
+    def answered(self, call_id: str) -> None:
+        """Codex has given the model a direct call's output."""
+        self._unasked.pop(call_id, None)
+        if place := self._places.pop(call_id, None):
+            place.ended.set()
+
+    def _line_up(self, call_id: str, name: str) -> _Place:
+        if self._gate.reads(name):
+            place = _Place(self._writer)
+            self._readers = [*(each for each in self._readers if not each.is_set()), place.ended]
+        else:
+            place = _Place([*self._writer, *self._readers])
+            self._writer, self._readers = [place.ended], []
+        self._places[call_id] = place
+        return place
+
+    async def _lend(self, place: _Place, call_id: str, name: str, arguments: Any) -> None:
+        await place.reached()
+        place.answer = await self._gate.run_lent(call_id, name, arguments)
+        place.ended.set()
+
+    async def _apply(self, place: _Place, call_id: str, patch: str) -> None:
+        await place.reached()
+        place.answer = await self._gate.apply(call_id, patch)
+        place.ended.set()
+
+    async def _reject(self, place: _Place, call_id: str, name: str, payload: str, freeform: bool) -> None:
+        await place.reached()
+        self._gate.unavailable(call_id, name, payload if freeform else literal(payload))
+        place.ended.set()
+
+
+def literal(source: str) -> Any:
+    """The JSON value that a text starts with."""
+    try:
+        return json.JSONDecoder().raw_decode(source)[0]
+    except ValueError:
+        return {}
