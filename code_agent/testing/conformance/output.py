@@ -30,7 +30,7 @@ class TestOutput:
             permission_mode="strict",
         )
         assert result.output == Review(verdict="B", findings=[Finding(line=3)])
-        assert "findings" in rig.model.ledger[0].text
+        assert "findings" in str(rig.model.ledger[0].body)
 
     async def test_the_model_is_asked_to_supply_and_to_mend_its_answer(self, rig: Rig) -> None:
         result = await rig.run(
