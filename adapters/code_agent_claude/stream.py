@@ -112,8 +112,8 @@ class Stream:
         if abandoned:
             self._journal.abandon(abandoned)
         self._queue.abandon()
-        self.settle()
         self._host.retrying(error, abandoned)
+        self.settle()
 
     def forbids_repeat(self, status: int | None, said: str) -> bool:
         """Whether a request that failed so must not be sent again."""

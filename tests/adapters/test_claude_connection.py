@@ -132,6 +132,21 @@ async def test_a_stop_from_inside_a_call_prevents_the_next_request(connect, scri
     assert scripted_model.ledger[-1].tool_results == ["echo of a"]
 
 
+async def test_a_compacted_conversation_resumes_from_its_summary(connect, scripted_model):
+    steps = [[say(f"step{number} " * 500), call("echo", text="a")] for number in range(3)]
+    overflow = fail(400, code="context_overflow")
+    scripted_model.script(*steps, overflow, say("<summary>So far</summary>"), say("first"), say("second"))
+    async with connect() as (connection, host):
+        await connection.turn(["One"])
+    async with connect(host.journal) as (connection, host):
+        await connection.turn(["Two"])
+    before, after = scripted_model.ledger[-2:]
+    assert "So far" in after.user_text
+    assert "step0" not in after.text
+    assert (after.tool_results, after.replies) == (before.tool_results, before.replies + 1)
+    assert len(host.steps) == 1
+
+
 async def test_a_key_that_the_server_quotes_is_not_kept(connect, scripted_model):
     scripted_model.script(fail(403, f"{KEY} is not allowed"))
     async with connect() as (connection, host):
