@@ -15,7 +15,7 @@ from typing import Any
 from code_agent import processes
 from code_agent.errors import TaskError
 from code_agent.faults import crash
-from code_agent_codex import settings
+from code_agent_codex import seed, settings
 from code_agent_codex.endpoint import Endpoint
 from code_agent_codex.settings import Json
 
@@ -127,6 +127,8 @@ class Server:
         process = home = None
         try:
             home = Path(tempfile.mkdtemp(prefix="codex-", dir=processes.temp_root()))
+            databases = seed.folder(self.binary)
+            seeded = seed.plant(databases, home)
             if self.login:
                 # A link, so that a refreshed token reaches the user's own Codex too.
                 (home / "auth.json").symlink_to(self.login)
@@ -137,10 +139,12 @@ class Server:
             assert process.stdout and process.stderr
             self._stdin = process.stdin
             await self.endpoint.open()
-            self.errand(self._greet(home))
+            self.errand(self._greet(home, None if seeded else databases))
             complaints = self.errand(self._keep_stderr(process.stderr))
             await self._read(process.stdout)
             await asyncio.wait([complaints, self.errand(process.wait())], timeout=0.5)
+            if seeded and not self.hooks:
+                shutil.rmtree(databases, ignore_errors=True)  # in case they are why it did not start
             failure = crash("Codex", process.returncode, self._stderr.decode(errors="replace"))
         except OSError as error:
             failure = TaskError("crashed", f"Codex could not start: {error}. Check {self.binary}.")
@@ -161,7 +165,7 @@ class Server:
         for inbox in self.inboxes.values():
             inbox(TaskError(self._failure.code, self._failure.message))
 
-    async def _greet(self, home: Path) -> None:
+    async def _greet(self, home: Path, databases: Path | None) -> None:
         client = {"name": "code_agent", "version": "1"}
         wishes = {"experimentalApi": True, "optOutNotificationMethods": _UNWANTED}
         try:
@@ -176,6 +180,8 @@ class Server:
             }
             if not self.hooks:
                 raise LookupError("it does not load our hooks")
+            if databases:
+                await asyncio.to_thread(seed.keep, databases, home)
         except (TaskError, TimeoutError, LookupError, TypeError) as error:
             if not self.ended:
                 advice = "Use the binary from the `codex` extra."

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,7 +18,7 @@ import pytest
 from code_agent import CodexAgent, ConfigError, create_agent, processes
 from code_agent.options import parse_options
 from code_agent.testing import call, fail, say, stall, write
-from code_agent_codex import bundled
+from code_agent_codex import bundled, seed
 from code_agent_codex.endpoint import Endpoint
 
 
@@ -125,6 +126,24 @@ async def test_a_cancelled_tasks_thread_is_unloaded(scripted_model, tmp_path):
         async with asyncio.timeout(5):
             while server.inboxes or (await server.request("thread/loaded/list", {}))["data"]:
                 await asyncio.sleep(0.05)
+
+
+async def test_later_servers_start_from_kept_databases_that_hold_no_task(scripted_model, tmp_path):
+    async def prompt():
+        async with create_agent(CodexAgent()) as agent:
+            return (await agent.prompt("PRIVATE", repo_path=tempfile.mkdtemp(dir=tmp_path))).text
+
+    scripted_model.script(say("ok"), repeat=True)
+    assert await asyncio.gather(prompt(), prompt()) == ["ok", "ok"]
+    databases = seed.folder(bundled.codex())
+    kept = {path: path.read_bytes() for path in databases.iterdir()}
+
+    assert await prompt() == "ok"
+    assert kept and kept == {path: path.read_bytes() for path in databases.iterdir()}
+    assert not any(b"PRIVATE" in data or b"sk-scripted" in data for data in kept.values())
+    for path in kept:
+        path.write_bytes(b"damaged" * 1000)
+    assert await prompt() == "ok"
 
 
 RELAY = """
