@@ -85,3 +85,13 @@ async def test_the_gate_judges_a_look(run, scripted_model):
     result = await run(["Look", PICTURE], {"vendor": {"native": {"hooks": hooks}}}, vision_model="gpt-5")
     assert [each.name for each in result.denials] == ["ViewImage"]
     assert not any(each.images for each in scripted_model.ledger)
+
+
+async def test_a_resumed_session_keeps_its_images_within_reach(scripted_model, tmp_path):
+    scripted_model.script(say("Seen"), say("Noted"), LOOK, say("Red"), say("Done"))
+    blind = {"model": "o3-mini", "vendor": {"native": {"vision_model": "gpt-5"}}}
+    async with create_agent(NativeAgent(), repo_path=tmp_path) as agent:
+        session = (await agent.prompt(["Look", PICTURE])).session_id
+        await agent.prompt("Go on", resume=session, **blind)
+        await agent.prompt("Look again", resume=session, **blind)
+    assert [len(each.images) for each in scripted_model.ledger] == [1, 0, 0, 1, 0]
