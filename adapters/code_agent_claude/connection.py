@@ -78,7 +78,8 @@ class Conversation:
                 raise JournalLost(error.message) from error
             raise
         # A hook would take the rehearsal for a prompt.
-        if not (self._setup.resume or self._setup.trust_repo or "UserPromptSubmit" in self._setup.hooks):
+        hooked = self._setup.trust_repo or self._setup.hooks.keys() & {"UserPromptSubmit", "Stop"}
+        if not (self._setup.resume or hooked):
             self._idle = asyncio.get_running_loop().call_later(_IDLE, self._rehearse)
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
