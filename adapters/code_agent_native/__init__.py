@@ -2,5 +2,6 @@
 
 from code_agent_native.adapter import NativeAgent
 from code_agent_native.image_stores import FileImageStore, ImageStore, MemoryImageStore
+from code_agent_native.providers import register_provider
 
-__all__ = ["FileImageStore", "ImageStore", "MemoryImageStore", "NativeAgent"]
+__all__ = ["FileImageStore", "ImageStore", "MemoryImageStore", "NativeAgent", "register_provider"]

@@ -30,6 +30,8 @@ class Account(Credentials):
     route: Route
     given: Given = field(repr=False)
     vertex: Vertex | None = None
+    model: object = field(default=None, repr=False)
+    """The caller's own `agents.Model`, if that is the model."""
 
 
 def find_account(options: Options) -> Account:
@@ -44,7 +46,7 @@ def account_of(setup: Setup, model: object = None) -> Account:
 
 def beside(main: Account, model: object) -> Account:
     """Another model's account. The caller's `api_key` and `base_url` stay with the main model's provider."""
-    if model is None:
+    if model is None or model is main.model:
         return main
     if isinstance(model, str):
         target = route(model, main.given.base_url)
@@ -57,7 +59,7 @@ def beside(main: Account, model: object) -> Account:
 
 def _account(model: object, given: Given) -> Account:
     if model is not None and not isinstance(model, str):
-        return Account("the model object", route=_OBJECT, given=given)
+        return Account("the model object", route=_OBJECT, given=given, model=model)
     target = route(model or _default_model(given), given.base_url)
     provider = target.provider
     source, key = _given_key(target, given) or (target.at_home and _variable(provider)) or ("", None)
@@ -114,7 +116,7 @@ def _default_provider(given: Given) -> Provider:
 
 def _no_key(provider: Provider, *, named: bool) -> str:
     if named:
-        return f"The native loop has no key for {provider.name}. Set {provider.key_variables[0]} or pass api_key."
+        return f"There is no key for {provider.name}. Set {provider.key_variables[0]} or pass api_key."
     *first, last = (
         each.key_variables[0] for each in PROVIDERS.values() if each.default_model and each.key_variables
     )

@@ -13,17 +13,22 @@ from code_agent.permissions.hooks import parse_hooks
 from code_agent_native.accounts import find_account
 from code_agent_native.pools import Pools, tls_context
 from code_agent_native.settings import KEYS, as_vendor_keys, own_settings, second_accounts, settings_of
+from code_agent_native.tuning import tuning_of
 from code_agent_native.wires import load_wire
 
 _KEYS = ("hooks", "model", *KEYS)
 
 
 class NativeAgent(Adapter):
-    """Our own coding loop, on OpenAI or any OpenAI-compatible server. It needs no vendor binary."""
+    """Our own coding loop, on any provider's model or a local one. It needs no vendor binary."""
 
     name = "native"
     capabilities = Capabilities(
-        vendor="native", packages=("openai-agents", "openai"), resumes=True, fallback=True
+        vendor="native",
+        packages=("openai-agents", "openai", "anthropic"),
+        model_objects=True,
+        resumes=True,
+        fallback=True,
     )
 
     def __init__(self, **defaults: Any) -> None:
@@ -46,6 +51,9 @@ class NativeAgent(Adapter):
     def credentials(self, options: Options) -> Credentials:
         return find_account(options)
 
+    def priced_as(self, options: Options) -> str:
+        return find_account(options).route.priced_as
+
     def sees_images(self, options: Options) -> bool:
         settings = settings_of(options)
         return bool(settings.vision_model) or settings.sees(find_account(options).route)
@@ -56,7 +64,9 @@ class NativeAgent(Adapter):
 
     def check(self, options: Options) -> None:
         import_module("code_agent_native.conversation")
-        for account in (find_account(options), *second_accounts(options)):
+        main = find_account(options)
+        load_wire(main, tuning_of(options, main.route, google_search=settings_of(options).google_search))
+        for account in second_accounts(options):
             load_wire(account)
         # The first request would import this on the event loop.
         import_module("anyio._backends._asyncio")

@@ -1,156 +1,217 @@
 """Chat Completions, as OpenAI-compatible servers really speak it."""
 
-import json
-from collections.abc import Sequence
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from code_agent_native.encoding import Picture, is_reply
 from code_agent_native.failures import Failure
-from code_agent_native.model import StreamingModel
-from code_agent_native.reply import Json, Part, Reply, arguments_text
+from code_agent_native.fragments import finish_calls, is_whole, receive_call
+from code_agent_native.gemini import UNSIGNED
+from code_agent_native.model import Question
+from code_agent_native.plain import PlainText
+from code_agent_native.reply import Json, Reply
+from code_agent_native.wire import WireModel, blocks, kept, text_of
+
+# How Groq and Ollama say that the model wrote a call that they cannot read.
+_BAD_CALL = re.compile(r"tool_use_failed|error parsing tool call")
 
 
-class ChatModel(StreamingModel):
+class ChatModel(WireModel):
     path = "/chat/completions"
 
-    def request(self, instructions: str, items: Sequence[Json], tools: Sequence[Json]) -> Json:
-        body: Json = {"model": self.name, "stream": True, "stream_options": {"include_usage": True}}
-        if tools:
-            body["tools"] = [{"type": "function", "function": tool} for tool in tools]
-        if self.effort:
-            body["reasoning_effort"] = self.effort
-        body["messages"] = [{"role": "system", "content": instructions}, *_messages(items, self.name)]
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._provider = self.route.provider.name
+        name = self.name.lower()
+        # These rules come with the model's chat template, whoever serves it.
+        self._mistral = self._provider == "mistral" or bool(re.search(r"stral|[mp]ixtral", name))
+        self._deepseek = self._provider == "deepseek" or ("deepseek" in name and self._provider != "groq")
+        # These two always report usage, and have no such field.
+        self._asks_usage = self._provider not in ("mistral", "groq")
+
+    def request(self, instructions: str, tools: Sequence[Json]) -> Json:
+        tuning = self.tuning
+        newer = self._provider == "groq" or re.match(r"gpt-(?!oss)|o\d", self.name)
+        body: Json = {
+            "model": self.name,
+            "stream": True,
+            "stream_options": {"include_usage": True} if self._asks_usage else None,
+            "temperature": tuning.temperature,
+            "max_completion_tokens" if newer else "max_tokens": tuning.max_output_tokens,
+            "reasoning_effort": tuning.effort,
+            "tools": [{"type": "function", "function": tool} for tool in tools] or None,
+            "messages": [{"role": "system", "content": instructions}],
+        }
+        if self._provider == "deepseek" and tuning.reasoning:
+            body["thinking"] = {"type": "disabled" if tuning.reasoning == "off" else "enabled"}
+            body["reasoning_effort"] = None if tuning.reasoning == "off" else tuning.effort
+        if self._provider == "groq" and tools:
+            body["disable_tool_validation"] = True  # or an unknown tool fails the whole request
         return body
 
+    def adapt(self, failure: Failure, question: Question) -> bool:
+        if self._asks_usage and failure.status in (400, 422) and "stream_options" in failure.message:
+            self._asks_usage = False
+            self.start_afresh()
+            return True
+        return super().adapt(failure, question)
+
+    def messages(self, turn: Sequence[Json], before: Sequence[Json]) -> Iterable[Json]:
+        return [self._reply(turn)] if is_reply(turn[0]) else self._answers(turn)
+
+    def _answers(self, turn: Sequence[Json]) -> Iterator[Json]:
+        results = [item for item in turn if "call_id" in item]
+        for item in results:
+            yield {"role": "tool", "tool_call_id": self._id(item), "content": text_of(item["output"])}
+        # A tool message holds only text, and many templates refuse two user messages in a row.
+        content = [
+            each for item in results for each in blocks(item["output"]) if each["type"] == "input_image"
+        ]
+        if content:
+            content.insert(0, {"type": "input_text", "text": "The images from the tool results above:"})
+        content += [each for item in turn if "call_id" not in item for each in blocks(item["content"])]
+        if content and results and self._mistral:
+            yield {"role": "assistant", "content": "I have the results."}  # it refuses a user after a tool
+        if content:
+            yield {"role": "user", "content": _content(content)}
+
+    def _reply(self, turn: Sequence[Json]) -> Json:
+        message: Json = {"role": "assistant", "content": ""}
+        if self._provider == "deepseek":
+            message["reasoning_content"] = ""  # refused without the field, even for another model's reply
+        thinking = ""
+        for item in turn:
+            own = kept(item)
+            if item.get("type") == "function_call":
+                message.setdefault("tool_calls", []).append(self._call(item, first=not message["tool_calls"]))
+            elif item.get("type") != "reasoning":
+                message["content"] += text_of(item.get("content") or "")
+            elif own.get("from") != self._provider:
+                continue
+            elif (field := own["field"]) == "thinking":
+                thinking += text_of(item["summary"])
+            # DeepSeek refuses a call without the reasoning that led to it; others may refuse the field.
+            elif field == "reasoning" or self._deepseek:
+                message[field] = message.get(field, "") + text_of(item["summary"])
+        if not (message["content"] or "tool_calls" in message):
+            message["content"] = "(no reply)"  # an empty message is refused
+        if thinking:
+            said = [{"type": "text", "text": message["content"]}] if message["content"] else []
+            message["content"] = [
+                {"type": "thinking", "thinking": [{"type": "text", "text": thinking}]},
+                *said,
+            ]
+        return message
+
+    def _call(self, item: Json, *, first: bool) -> Json:
+        function = {"name": item["name"], "arguments": item["arguments"]}
+        call = {"id": self._id(item), "type": "function", "function": function}
+        signature = kept(item).get("thought_signature")
+        if "gemini" in self.name:
+            signature = signature or (first and UNSIGNED)
+        elif self._provider in ("deepseek", "groq", "mistral", "ollama"):
+            signature = None
+        return call | {"extra_content": {"google": {"thought_signature": signature}}} if signature else call
+
+    def _id(self, item: Json) -> str:
+        call_id: str = item["call_id"]
+        if self._mistral and not re.fullmatch(r"[a-zA-Z0-9]{9}", call_id):
+            return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        return call_id
+
+    async def fill(self, question: Question, reply: Reply) -> None:
+        text = reply.notes["text"] = PlainText(reply)
+        try:
+            await super().fill(question, reply)
+        except Failure as failure:
+            if not _BAD_CALL.search(failure.message):
+                raise
+            reply.malformed(failure.fields.get("failed_generation") or failure.message)
+        finish_calls(reply)
+        text.finish()
+
     def receive(self, event: Json, reply: Reply) -> None:
-        if usage := event.get("usage"):
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            cached = cached or usage.get("prompt_cache_hit_tokens")
-            reply.usage = (usage.get("prompt_tokens") or 0, cached or 0, usage.get("completion_tokens") or 0)
-        if event.get("error") or event.get("object") == "error":
-            raise Failure(event)
+        groq = event.get("x_groq") or {}
+        if usage := event.get("usage") or groq.get("usage"):
+            _count(usage, reply)
+        elif (timings := event.get("timings")) and not reply.usage:  # llama.cpp's own counts
+            cached = timings.get("cache_n") or 0
+            reply.usage = ((timings.get("prompt_n") or 0) + cached, cached, timings.get("predicted_n") or 0)
+        if event.get("error") or groq.get("error") or event.get("object") == "error":
+            raise Failure(groq.get("error") or event)
         for choice in event.get("choices") or ():
-            _receive_delta(choice.get("delta") or choice.get("message") or {}, reply)
-            reason = choice.get("finish_reason")
-            if reason in ("error", "abort", "insufficient_system_resource"):
-                raise Failure(choice.get("error") or f'the server ended the reply with "{reason}"')
-            if reason and reply.ending in (None, "whole"):
-                cut = reason in ("length", "model_length")
-                reply.ending = "length" if cut else "filtered" if reason == "content_filter" else "whole"
+            self._receive_delta(choice.get("delta") or choice.get("message") or {}, reply)
+            if usage := choice.get("usage"):
+                _count(usage, reply)
+            if reason := choice.get("finish_reason"):
+                _finish(str(reason).lower(), choice, reply)
 
     def receive_done(self, reply: Reply) -> None:
         reply.closed = True
         calls = reply.calls
         # With no finish reason, only the arguments can show that the last call was not cut short.
-        if reply.ending is None and reply.parts and (not calls or _is_whole(calls[-1])):
+        if (
+            reply.ending is None
+            and (reply.parts or reply.notes["text"].holds)
+            and (not calls or is_whole(calls[-1]))
+        ):
             reply.ending = "whole"
 
+    def _receive_delta(self, delta: Json, reply: Reply) -> None:
+        # A server that fills both fields puts the same text in each.
+        field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+        if (thought := delta.get(field)) and isinstance(thought, str):
+            self._think(thought, field, reply)
+        content = delta.get("content") or delta.get("refusal")
+        if content and isinstance(content, str):
+            reply.notes["text"].add(content)
+        elif content:
+            for block in content:
+                if thought := text_of(block.get("thinking") or ""):
+                    self._think(thought, "thinking", reply)
+                elif text := block.get("text"):
+                    reply.notes["text"].add(text)
+        if fragments := delta.get("tool_calls"):
+            for fragment in fragments:
+                receive_call(fragment, reply)
+        elif function := delta.get("function_call"):  # the form from before tool_calls
+            receive_call({"function": function}, reply)
 
-def _receive_delta(delta: Json, reply: Reply) -> None:
-    # A server that fills both fields puts the same text in each.
-    field = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
-    if (thought := delta.get(field)) and isinstance(thought, str):
-        reply.passage("reasoning").extra["provider_data"] = {"field": field}
+    def _think(self, thought: str, field: str, reply: Reply) -> None:
+        reply.passage("reasoning").extra["provider_data"] = {"field": field, "from": self._provider}
         reply.think(thought)
-    if content := delta.get("content") or delta.get("refusal"):
-        text = content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
-        if text:
-            reply.say(text)
-    for fragment in delta.get("tool_calls") or ():
-        _receive_call(fragment, reply)
 
 
-def _receive_call(fragment: Json, reply: Reply) -> None:
-    function = fragment.get("function") or {}
-    index, call_id, name = fragment.get("index"), str(fragment.get("id") or ""), function.get("name") or ""
-    arguments = arguments_text(function.get("arguments"))
-    call = reply.slots.get(index) if index is not None else None
-    if call is None and (index is None or not (name or call_id)):
-        calls = reply.calls
-        named = (each for each in calls if call_id and each.call_id == call_id)
-        call = next(named, calls[-1] if calls else None)
-    if call is None or _starts_another(call, call_id, name, arguments):
-        call = reply.call()
-    elif arguments.startswith("{") and _is_whole(call):
-        call.pieces.clear()  # The arguments again in full, or the real ones after a placeholder `{}`.
-    if index is not None:
-        reply.slots[index] = call
-    call.call_id, call.name = call.call_id or call_id, call.name or name
-    if arguments:
-        call.pieces.append(arguments)
-    # Gemini refuses the next request unless its signature comes back. Proxies move it to the second place.
-    google = (fragment.get("extra_content") or {}).get("google") or fragment.get("provider_specific_fields")
-    if google and (signature := google.get("thought_signature")):
-        call.extra["provider_data"] = {"thought_signature": signature}
+def _count(usage: Json, reply: Reply) -> None:
+    """Counts are running totals, even from a server that sends them with every event."""
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    cached = cached or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+    read = usage.get("prompt_tokens") or 0
+    # Gemini counts its thinking only in the total.
+    written = max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - read if read else 0)
+    if read or written:
+        reply.usage = (read, cached or 0, written)
 
 
-def _starts_another(call: Part, call_id: str, name: str, arguments: str) -> bool:
-    """Whether a fragment is a new call: some servers give all calls one index, or repeat the name in each."""
-    if not (name and call.name):
-        return False
-    if name != call.name:
-        return True
-    if call_id and call.call_id and call_id != call.call_id:
-        return _is_whole(call) if call.pieces else not arguments
-    if not (arguments.startswith("{") and _is_whole(call)):
-        return False
-    return call.text != "{}" and not (call_id and arguments == call.text)
+def _finish(reason: str, choice: Json, reply: Reply) -> None:
+    if reason in ("error", "abort", "insufficient_system_resource"):
+        raise Failure(choice.get("error") or f'the server ended the reply with "{reason}"')
+    if "malformed_function_call" in reason:
+        reply.malformed("")
+    elif reply.ending in (None, "whole"):
+        cut = reason in ("length", "model_length", "max_tokens")
+        reply.ending = "length" if cut else "filtered" if reason.startswith("content_filter") else "whole"
 
 
-def _is_whole(call: Part) -> bool:
-    if not (call.pieces and call.pieces[-1].rstrip().endswith("}")):
-        return False
-    try:
-        json.loads(call.text)
-    except ValueError:
-        return False
-    return True
-
-
-def _messages(items: Sequence[Json], model: str) -> list[Json]:
-    messages: list[Json] = []
-    images: list[Json] = []
-    for place, item in enumerate(items, 1):
-        if item.get("role") == "user":
-            messages.append({"role": "user", "content": _content(item["content"])})
-        elif item.get("type") == "function_call_output":
-            output = item["output"]
-            if not isinstance(output, str):
-                images += [block for block in output if block["type"] == "input_image"]
-                output = "".join(block.get("text", "") for block in output)
-            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
-            # A tool message holds only text, and nothing may come between the results of one reply.
-            if images and (place == len(items) or items[place].get("type") != "function_call_output"):
-                caption = {"type": "input_text", "text": "The images from the tool results above:"}
-                messages.append({"role": "user", "content": _content([caption, *images])})
-                images = []
-        else:
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            _add_to_reply(messages[-1], item, model)
-    return messages
-
-
-def _add_to_reply(message: Json, item: Json, model: str) -> None:
-    kept = item.get("provider_data") or {}
-    if item["type"] == "function_call":
-        function = {"name": item["name"], "arguments": item["arguments"]}
-        call = {"id": item["call_id"], "type": "function", "function": function}
-        if signature := kept.get("thought_signature"):
-            call["extra_content"] = {"google": {"thought_signature": signature}}
-        message.setdefault("tool_calls", []).append(call)
-    elif item["type"] == "message":
-        message["content"] += "".join(block["text"] for block in item["content"])
-    # DeepSeek refuses a tool result without the reasoning that led to the call; others may refuse the field.
-    elif (field := kept.get("field")) == "reasoning" or (field and "deepseek" in model.lower()):
-        message[field] = message.get(field, "") + "".join(block["text"] for block in item["summary"])
-
-
-def _content(blocks: Sequence[Json]) -> str | list[Json]:
+def _content(content: Sequence[Json]) -> str | list[Json]:
     # Servers for text-only models often take nothing but a string.
-    if all(block["type"] == "input_text" for block in blocks):
-        return "\n\n".join(block["text"] for block in blocks)
+    if all(block["type"] == "input_text" for block in content):
+        return "\n\n".join(block["text"] for block in content)
     return [
         {"type": "text", "text": block["text"]}
         if block["type"] == "input_text"
-        else {"type": "image_url", "image_url": {"url": block["image_url"]}}
-        for block in blocks
+        else {"type": "image_url", "image_url": {"url": Picture(block["image_url"])}}
+        for block in content
     ]

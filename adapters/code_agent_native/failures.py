@@ -1,6 +1,8 @@
 """What a server said went wrong, and when to ask it again."""
 
+import json
 import random
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -13,6 +15,8 @@ LONGEST_PAUSE = 60
 
 _STATUSES = {
     "rate_limit_exceeded": 429,
+    "rate_limit_error": 429,
+    "authentication_error": 401,
     "invalid_api_key": 401,
     "invalid_prompt": 400,
     "invalid_request_error": 400,
@@ -27,11 +31,14 @@ class Failure(Exception):
         self, detail: object, status: int | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
         self._headers = headers or {}
+        if isinstance(detail, str):
+            with suppress(ValueError):
+                detail = json.loads(detail)
         if isinstance(detail, list) and detail:
             detail = detail[0]
         if isinstance(detail, dict):
             detail = detail.get("error") or detail
-        fields = detail if isinstance(detail, dict) else {}
+        self.fields = fields = detail if isinstance(detail, dict) else {}
         code, kind = str(fields.get("code") or ""), str(fields.get("type"))
         self.message = str(fields.get("message") or fields.get("detail") or detail or "no reason was given")
         # An error inside a stream has no HTTP status of its own.
@@ -40,6 +47,20 @@ class Failure(Exception):
         )
         if code and not code.isdecimal():
             self.message = f"{self.message.rstrip('.')} ({code})"
+        self._wait: float | None = None
+        self._read_googles_details(str(fields.get("details")))
+
+    def _read_googles_details(self, details: str) -> None:
+        if "API_KEY_INVALID" in details:  # sent as a 400
+            self.status = 401
+        if self.status == 429 and "PerMinute" in details and "PerDay" not in details:
+            self.message = (
+                "the limit on requests or tokens in a minute was reached"  # worded as a spent quota
+            )
+        if delay := re.search(r"'retryDelay': '(\d+(\.\d+)?)s'", details):
+            self._wait = float(delay[1])
+        if re.search(r"input token count.* exceeds", self.message):
+            self.message = f"{self.message.rstrip('.')} (the context window)"
 
     def error(self, key: str | None) -> TaskError:
         # Some servers quote the key that they refuse. A very short one is a placeholder, and may be a word.
@@ -51,4 +72,6 @@ class Failure(Exception):
         for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
             with suppress(KeyError, ValueError):
                 return max(0.0, float(self._headers[header]) * unit)
+        if self._wait is not None:
+            return self._wait
         return FIRST_PAUSE * 2.0**retries * random.uniform(0.75, 1)

@@ -1,7 +1,8 @@
 """Assembles one streamed reply, on any wire, and reports its deltas as they arrive."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any, Literal
@@ -34,7 +35,9 @@ class Part:
 class Reply:
     """One attempt at a reply. A wire fills it in."""
 
-    def __init__(self, emit: Callable[[Event], None]) -> None:
+    def __init__(self, emit: Callable[[Event], None], offered: Sequence[str] = ()) -> None:
+        self.offered = offered
+        """The tools' names."""
         self.parts: list[Part] = []
         self.open: Part | None = None
         """The message or reasoning that deltas are being added to."""
@@ -43,10 +46,13 @@ class Reply:
         self.message_id = f"msg_{token_hex(12)}"
         self.usage: tuple[int, int, int] | None = None
         """Input, cached input and output tokens."""
+        self.cache_write_tokens = 0
         self.ending: Literal["whole", "length", "filtered"] | None = None
         """Why the model stopped; None until the server says so."""
         self.closed = False
         """Whether the server has nothing more to send, not even usage."""
+        self.notes: Json = {}
+        """What the wire carries from one event to the next."""
         self._emit = emit
 
     def say(self, delta: str) -> None:
@@ -56,6 +62,17 @@ class Reply:
     def think(self, delta: str) -> None:
         self.passage("reasoning").pieces.append(delta)
         self._emit(ReasoningEvent(content=delta, message_id=self.message_id))
+
+    def note(self, text: str) -> None:
+        """Report as reasoning something that is no part of the history."""
+        self._emit(ReasoningEvent(content=text, message_id=self.message_id))
+
+    def malformed(self, text: str) -> None:
+        """End with a call that the server could not read. It never runs, and the model is told."""
+        call = self.call()
+        call.name = next((word for word in re.findall(r"[\w-]+", text[:500]) if word in self.offered), "")
+        call.pieces.append(f"(unreadable) {text}")
+        self.ending = "whole"
 
     def passage(self, kind: Literal["message", "reasoning"]) -> Part:
         if self.open is None or self.open.kind != kind:
@@ -81,8 +98,8 @@ class Reply:
     def spoke(self) -> bool:
         return any(part.pieces for part in self.parts if part.kind != "call")
 
-    def items(self, used_ids: set[str]) -> list[TResponseOutputItem]:
-        """The reply as the Runner takes it. Each call gets an id that is not in `used_ids`, and adds it."""
+    def settle(self, used_ids: set[str]) -> None:
+        """Give each call an id that is not in `used_ids`, and add it; mark a call that was cut off."""
         calls = self.calls
         for call in calls:
             # Some servers send no id, or "call_0" again in each reply; the Runner skips or refuses those.
@@ -91,6 +108,9 @@ class Reply:
             used_ids.add(call.call_id)
         if calls and self.ending != "whole":
             calls[-1].extra["status"] = "incomplete"
+
+    def items(self) -> list[TResponseOutputItem]:
+        """The reply as the Runner takes it."""
         return [_item(part) for part in self.parts]
 
 

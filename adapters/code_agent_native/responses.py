@@ -1,34 +1,56 @@
 """OpenAI's Responses API, with nothing stored on the server."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from code_agent_native.encoding import Picture
 from code_agent_native.failures import Failure
-from code_agent_native.model import StreamingModel
 from code_agent_native.reply import Json, Reply, arguments_text
+from code_agent_native.wire import WireModel, kept
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
+_FIELDS = ("type", "role", "content", "phase", "call_id", "name", "arguments", "output")
+"""What goes back of an item. Another provider's fields are refused."""
 
 
-class ResponsesModel(StreamingModel):
+class ResponsesModel(WireModel):
     path = "/responses"
+    history_field = "input"
 
-    def request(self, instructions: str, items: Sequence[Json], tools: Sequence[Json]) -> Json:
-        body: Json = {"model": self.name, "stream": True, "store": False, "instructions": instructions}
-        if tools:
-            body["tools"] = [{"type": "function", **tool, "strict": False} for tool in tools]
+    def request(self, instructions: str, tools: Sequence[Json]) -> Json:
+        body: Json = {
+            "model": self.name,
+            "stream": True,
+            "store": False,
+            "temperature": self.tuning.temperature,
+            "max_output_tokens": self.tuning.max_output_tokens,
+            "instructions": instructions,
+            "tools": [{"type": "function", **tool, "strict": False} for tool in tools] or None,
+        }
         # Models from before reasoning refuse any mention of it, even to switch it off.
-        reasons = not self.name.startswith(("gpt-3", "gpt-4"))
+        reasons, effort = not self.name.startswith(("gpt-3", "gpt-4")), self.tuning.effort
         if reasons:
             body["include"] = ["reasoning.encrypted_content"]
-        if self.effort not in (None, "none"):
-            body["reasoning"] = {"effort": self.effort, "summary": "auto"}
-        elif self.effort and reasons:
-            body["reasoning"] = {"effort": self.effort}
-        # A server that stores nothing can make no use of reasoning without its encrypted form.
-        body["input"] = [
-            item for item in items if item.get("type") != "reasoning" or "encrypted_content" in item
-        ]
+        if effort not in (None, "none"):
+            body["reasoning"] = {"effort": effort, "summary": "auto"}
+        elif effort and reasons:
+            body["reasoning"] = {"effort": effort}
         return body
+
+    def messages(self, turn: Sequence[Json], before: Sequence[Json]) -> Iterator[Json]:
+        for item in turn:
+            # A server that stores nothing can make no use of reasoning without its own encrypted form.
+            if item.get("type") == "reasoning":
+                if item.get("encrypted_content") and not kept(item):
+                    yield {name: item[name] for name in ("type", "summary", "encrypted_content")}
+                continue
+            fields = {name: item[name] for name in _FIELDS if name in item}
+            for name in ("content", "output"):
+                if isinstance(content := fields.get(name), list):
+                    fields[name] = [
+                        each | {"image_url": Picture(each["image_url"])} if "image_url" in each else each
+                        for each in content
+                    ]
+            yield fields
 
     def receive(self, event: Json, reply: Reply) -> None:
         kind = event.get("type")
@@ -72,14 +94,19 @@ def _finish_item(item: Json, reply: Reply) -> None:
 
 
 def _finish(response: Json, reply: Reply) -> None:
+    receive_end(response, reply)
+    # Items that never had a `done` event of their own, as when the reply was cut off.
+    for item in (response.get("output") or [])[len(reply.parts) - (reply.open is not None) :]:
+        _finish_item(item, reply)
+
+
+def receive_end(response: Json, reply: Reply) -> None:
+    """Take a finished response's usage and ending."""
     if usage := response.get("usage"):
         cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
         reply.usage = (usage.get("input_tokens") or 0, cached or 0, usage.get("output_tokens") or 0)
     if response.get("error") or response.get("status") == "failed":
         raise Failure(response.get("error"))
-    # Items that never had a `done` event of their own, as when the reply was cut off.
-    for item in (response.get("output") or [])[len(reply.parts) - (reply.open is not None) :]:
-        _finish_item(item, reply)
     reason = (response.get("incomplete_details") or {}).get("reason")
     cut = response.get("status") == "incomplete"
     reply.ending = "filtered" if reason == "content_filter" else "length" if cut else "whole"

@@ -48,6 +48,7 @@ class Settings(BaseModel):
     vision: StrictBool | None = None
     vision_model: _Model = None
     image_store: ImageStore | None = None
+    google_search: StrictBool = False
 
     def sees(self, route: Route) -> bool:
         """Whether the main model takes images itself."""

@@ -1,10 +1,11 @@
-"""Makes the model for a name, with only its own wire imported."""
+"""Makes the model for a name, with only its own wire and SDK imported."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from code_agent.adapter import Host, Setup
 from code_agent_native.accounts import Account, account_of
+from code_agent_native.tuning import Tuning
 
 if TYPE_CHECKING:
     from httpx2 import AsyncClient
@@ -12,12 +13,9 @@ if TYPE_CHECKING:
     from code_agent_native.model import StreamingModel
 
 
-def load_wire(account: Account) -> "type[StreamingModel]":
-    """Slow the first time, so call it first in a worker thread: in `check`, for each model of the run."""
-    wire = account.route.provider.wire
-    module = import_module(f"code_agent_native.{wire}")
-    model: type[StreamingModel] = getattr(module, f"{wire.title()}Model")
-    return model
+def load_wire(account: Account, tuning: Tuning | None = None) -> None:
+    """Import a model's wire and let it refuse what it cannot honour. Call it in a worker thread."""
+    _wire(account).prepare(account, tuning or Tuning())
 
 
 def make_model(setup: Setup, host: Host, http: "AsyncClient", model: object = None) -> "StreamingModel":
@@ -25,5 +23,13 @@ def make_model(setup: Setup, host: Host, http: "AsyncClient", model: object = No
 
     A second model takes none of the setup's `reasoning`, `temperature` and `max_output_tokens`.
     """
-    account = account_of(setup, model)
-    return load_wire(account)(account, setup if model is None else None, host, http)
+    account, search = account_of(setup, model), bool(setup.own.get("google_search"))
+    tuning = Tuning(setup.reasoning, setup.temperature, setup.max_output_tokens, search)
+    return _wire(account)(account, tuning if model is None else Tuning(), host, http)
+
+
+def _wire(account: Account) -> "type[StreamingModel]":
+    wire = account.route.provider.wire
+    module, name = (wire, wire.title()) if account.model is None else ("objects", "Object")
+    model: type[StreamingModel] = getattr(import_module(f"code_agent_native.{module}"), f"{name}Model")
+    return model

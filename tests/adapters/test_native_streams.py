@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
         reply = self.server.replies.pop(0)
         kind, text = reply if isinstance(reply, tuple) else ("text/event-stream", reply)
-        self.send_response(200)
+        self.send_response(kind if isinstance(kind, int) else 200)
         self.send_header("content-type", kind)
         self.end_headers()
         self.wfile.write(text.encode())
@@ -59,12 +59,12 @@ def server(scripted_model, monkeypatch):
 
 @pytest.fixture
 def run(server, tmp_path):
-    async def run(*replies, model="local"):
+    async def run(*replies, model="local", **options):
         server.replies = list(replies)
         adapter = NativeAgent(model=model, base_url=f"http://127.0.0.1:{server.server_port}/v1")
         events = []
         async with create_agent(adapter) as agent:
-            result = await agent.prompt("Go", repo_path=tmp_path, on_event=events.append)
+            result = await agent.prompt("Go", repo_path=tmp_path, on_event=events.append, **options)
         return result, events
 
     return run
@@ -85,6 +85,13 @@ STRICT = [
     fragment(B, "Write", index=1, id="2"),
 ]
 WHOLE = [{"id": str(n), "function": {"name": "Write", "arguments": text}} for n, text in enumerate((A, B))]
+WRITTEN = [json.dumps({"name": "Write", "arguments": json.loads(text)}) for text in (A, B)]
+
+
+def saying(text, finish="stop"):
+    return sse(*(delta(content=text[n : n + 3]) for n in range(0, len(text), 3)), delta(finish), DONE)
+
+
 BENDS = {
     "strict": calling(*STRICT),
     "no index": calling(fragment(A[:9], "Write", id="1"), fragment(A[9:]), fragment(B, "Write", id="2")),
@@ -114,6 +121,35 @@ BENDS = {
     "comments, CRLF, no space": ": hello\r\n\r\n"
     + calling(*STRICT).replace("\n", "\r\n").replace("a: ", "a:"),
     "nulls": calling({"choices": None, "usage": None}, {"choices": [{"delta": None}]}, *STRICT),
+    "the name comes last": calling(fragment(A, index=0, id="1"), fragment("", "Write", index=0), STRICT[-1]),
+    "the name in pieces": calling(
+        fragment(None, "Wr", index=0, id="1"), fragment("", "ite", index=0), *STRICT[1:]
+    ),
+    "marks in the name": calling(
+        fragment(A, "Write<|channel|>commentary", index=0), fragment(B, "functions.Write", index=1)
+    ),
+    "empty ids after the first": calling(STRICT[0], fragment(A, index=0, id=""), STRICT[-1]),
+    "all the arguments so far": calling(
+        *(fragment(A[:n], "Write", index=0, id="1") for n in (5, 20, 99)), STRICT[-1]
+    ),
+    "again with other spacing": calling(
+        *STRICT[:3], fragment(B.replace(", ", ","), "Write", index=1), fragment(B, index=1)
+    ),
+    "placeholder last": calling(*STRICT, fragment("{}", index=1)),
+    "encoded twice": calling(fragment(json.dumps(A), "Write", index=0), STRICT[-1]),
+    "run together": calling(fragment(A + B, "Write", index=0, id="1")),
+    "run together, in two": calling(fragment(A, "Write", index=0, id="1"), fragment(B, index=0)),
+    "an empty call": calling(*STRICT, fragment(index=2, id="3"), delta(tool_calls=[])),
+    "the old form": calling(*(delta(function_call=call["function"]) for call in WHOLE)),
+    "finishes with the last fragment": sse(*STRICT[:3], delta("tool_calls", tool_calls=[WHOLE[1]]), DONE),
+    "finishes after each call": sse(*STRICT[:3], delta("tool_calls"), STRICT[3], delta("STOP"), DONE),
+    "blank text and reasons": calling(delta("", content="\n\n"), *STRICT, delta("", content="")),
+    "empty frames": "data:\n\nevent: ping\n\n" + calling(*STRICT),
+    "bare lines": ("application/x-ndjson", calling(*STRICT).replace("data: ", "")),
+    "in the text, tagged": saying("\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in WRITTEN)),
+    "in the text, as a list": saying(f"[TOOL_CALLS][{', '.join(WRITTEN)}]"),
+    "in the text, bare": saying("\n".join(WRITTEN).replace('"arguments"', '"parameters"')),
+    "in the text, after thinking": saying(f"<think>Hm.</think>\n<tool_call>{''.join(WRITTEN)}"),
     "mislabelled": ("application/json", calling(*STRICT)),
     "not streamed": ("application/json", json.dumps({"choices": [{"message": {"tool_calls": WHOLE}}]})),
 }
@@ -196,6 +232,7 @@ async def test_a_dropped_call_runs_once_after_the_retry(ending, run, server, tmp
         (sse(delta("content_filter"), DONE), "bad_request"),
         (sse({"error": {"message": "No such adapter", "code": 400}}), "bad_request"),
         (sse({"error": "exceeds the available context size"}), "context_overflow"),
+        ('error: {"code": 400, "message": "exceeds the context size"}\n\n' + sse(DONE), "context_overflow"),
         (("text/html", "<html>"), "bad_request"),
     ],
 )
@@ -220,8 +257,97 @@ async def test_reasoning_is_reported_and_replayed(model, field, replayed, run, s
 
 async def test_a_thought_signature_is_replayed(run, server):
     extra = {"google": {"thought_signature": "c2ln"}}
-    await run(calling(fragment(A, "Write", id="1", extra_content=extra)), LAST, model="gemini-3-pro")
+    await run(
+        calling(fragment(A, "Write", id="1", extra_content=extra)), LAST, model="openai-compat/gemini-3-pro"
+    )
     assert server.bodies[1]["messages"][2]["tool_calls"][0]["extra_content"] == extra
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Write it like this: <tool_call>{WRITTEN[0]}</tool_call>",
+        f"{WRITTEN[0]} is how it looks.",
+        '{"name": "Ada", "arguments": {}}',
+        '{"name": "Write", "age": 36}',
+        "<b>Use the <think> tag.</b>",
+        "<thin",
+    ],
+)
+async def test_text_that_only_resembles_a_call_stays_text(text, run, tmp_path):
+    result, events = await run(saying(text))
+    assert (result.text, of("tool_call", events), files(tmp_path)) == (text, [], {})
+
+
+async def test_a_call_in_the_text_that_is_cut_off_never_runs(run, tmp_path):
+    await run(saying(f"<tool_call>{WRITTEN[0]}", "length"), LAST)
+    assert files(tmp_path) == {}
+
+
+async def test_think_tags_become_reasoning(run):
+    result, events = await run(saying("\n<think>Is a </b < c?</think>\n\nYes, </think> it is."))
+    assert "".join(event.content for event in of("reasoning", events)) == "Is a </b < c?"
+    assert result.text == "Yes, </think> it is."
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (400, json.dumps({"error": {"code": "tool_use_failed", "failed_generation": WRITTEN[0]}})),
+        (500, json.dumps({"error": {"message": "error parsing tool call: raw='Write {'"}})),
+        saying(f"<tool_call>{WRITTEN[0][:-4]}</tool_call>"),
+    ],
+)
+async def test_a_call_that_the_server_cannot_read_goes_back_to_the_model(reply, run, server, tmp_path):
+    result, _ = await run(reply, LAST)
+    assert (result.status, files(tmp_path)) == ("completed", {})
+    assert "not a JSON object" in server.bodies[1]["messages"][-1]["content"]
+
+
+def counted(read, written, **fields):
+    return {"prompt_tokens": read, "completion_tokens": written, **fields}
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [{"usage": counted(9, n)} for n in (1, 2, 4)],
+        [{"usage": counted(9, 4)}, {"usage": counted(0, 0)}],
+        [{"usage": counted(9, 1, total_tokens=13)}],
+        [{"x_groq": {"usage": counted(9, 4)}}],
+        [{"choices": [{"usage": counted(9, 4)}]}],
+        [{"timings": {"prompt_n": 7, "cache_n": 2, "predicted_n": 4}}],
+    ],
+)
+async def test_usage_is_counted_once_wherever_it_comes(events, run):
+    result, _ = await run(sse(delta("stop", content="Hi"), *events, DONE))
+    assert (result.usage.input_tokens, result.usage.output_tokens) == (9, 4)
+
+
+async def test_a_reply_with_no_usage_has_no_cost(run):
+    result, _ = await run(LAST, model="deepseek/deepseek-chat")
+    assert (result.status, result.usage.cost_usd) == ("completed", None)
+
+
+async def test_a_server_that_refuses_stream_options_is_asked_without(run, server):
+    refusal = (422, json.dumps({"detail": [{"type": "extra_forbidden", "loc": ["body", "stream_options"]}]}))
+    result, _ = await run(refusal, LAST)
+    assert result.text == "done"
+    assert ["stream_options" in body for body in server.bodies] == [True, False]
+
+
+async def test_mistrals_thinking_ids_and_order_of_roles(run, server, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    reads = fragment('{"file_path": "a.png"}', "Read", id="call_0")
+    _, events = await run(
+        calling(delta(content=[thinking]), reads), LAST, model="mistral/mistral-medium-latest"
+    )
+    assert [event.content for event in of("reasoning", events)] == ["Hm."]
+    reply, answer, *rest = server.bodies[1]["messages"][2:]
+    assert reply["content"] == [thinking] and [each["role"] for each in rest] == ["assistant", "user"]
+    call_id = reply["tool_calls"][0]["id"]
+    assert call_id == answer["tool_call_id"] and call_id.isalnum() and len(call_id) == 9
 
 
 async def test_a_long_event_keeps_its_characters(run):
