@@ -14,6 +14,8 @@ from code_agent.tools.tool import Tool, ToolOutput
 from code_agent_native.reply import Json
 from code_agent_native.vision import Viewer
 
+_IN_ORDER = HARMLESS - {"Agent"}
+"""They leave files alone, but share the task's state."""
 _INTERRUPTED = ToolOutput("Interrupted: this call did not run, or did not run to its end.", is_error=True)
 
 
@@ -72,8 +74,7 @@ class Calls:
 
     def _reads(self, request: Request) -> bool:
         tool = None if request.problem else self._tools.get(request.call.vendor_name)
-        # The harmless tools leave files alone, but change the task's state.
-        return tool is not None and tool.read_only and tool.name not in HARMLESS
+        return tool is not None and tool.read_only and tool.name not in _IN_ORDER
 
     async def _run_together(self, requests: Sequence[Request]) -> None:
         try:
