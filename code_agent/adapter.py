@@ -143,7 +143,7 @@ class Host(Protocol):
         """Report that a model request is being repeated, and which message it abandons."""
 
     def spent(self, step: Step) -> None:
-        """Report a model request's usage, once."""
+        """Report a model request's usage, once; for a reply that broke off, after `retrying`."""
 
     async def decide(self, call: Call) -> Decision:
         """Judge a call of the vendor's own before it runs. Never raises; may wait long for a person."""

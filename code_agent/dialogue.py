@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 FAILOVER = ("auth", "quota", "rate_limit", "unavailable")
 SPARE_DELAY = 0.5
-"""Seconds into a task at which the next spare opens, unless the task ends sooner: not beside its first token."""
+"""The next spare opens this long into a task, or at its end: not beside its first token."""
 
 _CARRY_ON = (
     "Another agent was cut off in the middle of this. Carry on from where it stopped, and finish the task."

@@ -115,10 +115,10 @@ def _leg(adapter: Adapter, merged: Merged, shared: Options, alternatives: str) -
         load_prices()
         others = [each.model for each in shared.agents.values() if each.model != "inherit"]
         for choice in (options, *(options.model_copy(update={"model": model}) for model in others)):
-            name = adapter.priced_as(choice)
-            if name is not None and price(Step(model=name, input_tokens=1, output_tokens=1)) is None:
+            billed = adapter.priced_as(choice)
+            if billed is not None and price(Step(model=billed, input_tokens=1, output_tokens=1)) is None:
                 raise UnsupportedError(
-                    f"The price of {choice.model or name} is unknown, so max_cost_usd cannot hold; "
+                    f"The price of {choice.model or billed} is unknown, so max_cost_usd cannot hold; "
                     "use max_total_tokens."
                 )
     return Leg(adapter, options, merged.overrides, credentials)

@@ -72,7 +72,10 @@ class TestSubAgents:
             rig.model.script(call("meet"), say(name), when=name)
         both = [call("Agent", prompt="Left job."), call("Agent", prompt="Right job.")]
         result = await rig.run(both, custom_tools=[meet])
-        assert [each.output for each in result.tool_calls] == ["met", "met", "Left job", "Right job"]
+        # Calls that a script makes at the same time have no order, but the model gets each one's own result.
+        assert sorted(each.output for each in result.tool_calls) == ["Left job", "Right job", "met", "met"]
+        left, right = rig.model.ledger[-1].tool_results
+        assert "Left job" in left and "Right job" in right
 
     async def test_its_failure_is_an_error_result(self, rig: Rig) -> None:
         rig.model.script(fail(403, "Not for you."), when="Child job", repeat=True)

@@ -1,6 +1,5 @@
 """Python tools, the built-in tools that are lent, and images."""
 
-import asyncio
 import base64
 import contextvars
 import json
@@ -118,7 +117,9 @@ class TestTools:
 
     async def test_an_edit_keeps_every_byte_that_it_does_not_change(self, rig: Rig) -> None:
         (path := rig.repo / "old.txt").write_bytes(b"\xef\xbb\xbfcaf\xe9\r\none\r\ntwo\r\nend")
-        await rig.run(read("old.txt"), edit("old.txt", "one\ntwo", "1\n2"))
+        await rig.run(
+            read("old.txt"), call("Edit", file_path="old.txt", old_string="one\ntwo", new_string="1\n2")
+        )
         assert path.read_bytes() == b"\xef\xbb\xbfcaf\xe9\r\n1\r\n2\r\nend"
 
     async def test_the_other_file_tools_and_their_rules(self, rig: Rig) -> None:
@@ -181,8 +182,6 @@ class TestTools:
         def numbered(number: int) -> Any:
             return tool(lambda: f"ran {number}", name=f"tool_{number}")
 
-        result = await rig.run(
-            call("tool_199"), custom_tools=await asyncio.to_thread(list, map(numbered, range(200)))
-        )
+        result = await rig.run(call("tool_199"), custom_tools=[*map(numbered, range(200))])
         assert result.tool_calls[0].output == "ran 199"
         assert sum("tool_" in name for name in rig.model.ledger[0].tools) >= 200
