@@ -65,9 +65,7 @@ def _from_setup(item: Json) -> bool:
 
 
 def _digest(answer: list[Json]) -> list[Json]:
-    """What stands for the history after a compaction: OpenAI's sealed item, or else the model's summary."""
-    if sealed := [item for item in answer if item["type"] in ("compaction", "context_compaction")]:
-        return sealed
+    """The summary that stands for the history. Codex does not show the sealed one of OpenAI's servers."""
     summaries = [_text(item) for item in answer if item.get("role") == "assistant"]
     return [_prompt(_HANDOVER + summary) for summary in summaries[-1:]]
 

@@ -12,8 +12,6 @@ from code_agent.tools.tool import Tool, ToolOutput
 from code_agent_codex import patcher
 from code_agent_codex.settings import Json
 
-PATCHED = ("Write", "Edit", "MultiEdit")
-"""The tools that `apply_patch` stands in for."""
 # Codex drops a dynamic tool called `exec_command` or `shell_command`, even with its own shell off.
 SHELL = "shell"
 SHELLS = (SHELL, "exec_command", "shell_command")
@@ -49,7 +47,8 @@ def lent_names(tools: Mapping[str, Tool], *, patches: bool) -> dict[str, str]:
     for key in tools:
         if key == "Bash":
             names[SHELL] = key
-        elif not (patches and key in PATCHED):
+        # `Edit` is lent beside `apply_patch`, which refuses a file that is not UTF-8.
+        elif not (patches and key == "Write"):
             # Code mode makes JavaScript names of these, and silently drops one that is then taken.
             name = key.replace("-", "_")
             while name in names or _RESERVED.fullmatch(name) or (name != key and name in tools):

@@ -51,7 +51,8 @@ class ToolCall:
 
 def render(step: Action, request: Request) -> ToolCall:
     name, arguments = _canonical(step)
-    if from_codex(request) and not _find(name, request):
+    patched = isinstance(step, Edit) and _find("apply_patch", request)
+    if from_codex(request) and (patched or not _find(name, request)):
         name, arguments = _for_codex(step, request) or (name, arguments)
     tool = _find(name, request) or _unoffered(name, request)
     sent = next(iter(arguments.values()), "") if tool.freeform else arguments
@@ -101,6 +102,8 @@ def _for_codex(step: Action, request: Request) -> tuple[str, Mapping[str, Any]] 
         case Edit():
             lines = _marked("-", step.old) + _marked("+", step.new)
             return _patch(f"*** Update File: {step.path}\n@@\n{lines}")
+        case Call(name="Bash") if _find("shell", request):
+            return "shell", {"cmd" if key == "command" else key: each for key, each in step.arguments.items()}
         case Shell():
             arguments: dict[str, Any] = {"cmd": step.command, **_timeout("timeout_ms", step)}
             if step.escalate:

@@ -199,7 +199,7 @@ async def test_a_model_with_no_apply_patch_is_lent_write_and_edit(run, repo, scr
     assert "apply_patch" not in scripted_model.ledger[0].tools
 
     await run(model="openai/gpt-5.5-dated")
-    assert {"apply_patch", "Write", "Edit"} & set(scripted_model.ledger[-1].tools) == {"apply_patch"}
+    assert {"apply_patch", "Write", "Edit"} & set(scripted_model.ledger[-1].tools) == {"apply_patch", "Edit"}
 
 
 @both_modes

@@ -11,7 +11,9 @@ from code_agent import CodexAgent, TaskError
 from code_agent.adapter import JournalLost, Setup
 from code_agent.options import parse_options
 from code_agent.testing import call, say, stall, think
+from code_agent.testing.wire import responses
 from code_agent.tools.tool import Tool, ToolOutput
+from code_agent_codex import settings
 
 both_modes = pytest.mark.parametrize("model", [None, "gpt-5.5"], ids=["code-mode", "direct"])
 
@@ -99,6 +101,21 @@ async def test_a_compacted_conversation_resumes_from_its_summary(connect, script
 
     items = conversation(scripted_model.ledger[-1])
     assert [item["content"][0]["text"].split()[-1] for item in items] == ["GOAL", "SUMMARY", "LATER", "NEXT"]
+
+
+async def test_openais_sealed_compaction_loses_the_journal(connect, scripted_model, monkeypatch):
+    provider, item = settings._provider, responses._item
+    sealed = {"type": "compaction", "id": "cmp_1", "encrypted_content": "SEALED"}
+    monkeypatch.setattr(settings, "_provider", lambda *args: provider(*args) | {"name": "OpenAI"})
+    monkeypatch.setattr(responses, "_item", lambda block: sealed if "SEAL" in repr(block) else item(block))
+    scripted_model.script(call("probe"), call("SEAL"), say("LATER"))
+    async with connect(model="gpt-5.5", own={"config.model_auto_compact_token_limit": 500}) as connection:
+        await connection.turn(["GOAL"])
+
+    assert "SEALED" in scripted_model.ledger[-1].text
+    with pytest.raises(JournalLost):
+        async with connect(resume=True):
+            pass
 
 
 @pytest.mark.parametrize(

@@ -365,6 +365,14 @@ async def test_a_value_that_codex_refuses_fails_with_its_message(agent):
     assert "loud" in result.error.message
 
 
+@pytest.mark.parametrize("failure", [(429, None), (500, None), (429, "quota"), (400, "context_overflow")])
+async def test_codex_still_discards_these_messages_of_the_server(agent, scripted_model, failure):
+    scripted_model.script(fail(failure[0], "OWN-WORDS", failure[1], retry_after=0), repeat=True)
+    result = await agent.prompt("Go")
+
+    assert "OWN-WORDS" not in result.error.message, "Drop this limit from the docs and the conformance suite"
+
+
 async def test_a_rate_limit_that_codex_gives_up_on_is_retried(agent, scripted_model):
     scripted_model.script(write("a", "x\n"), fail(429), say("ok"))
     result = await agent.prompt("Go")
