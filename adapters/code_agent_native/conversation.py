@@ -17,7 +17,6 @@ from agents import (
     RunHooks,
     Runner,
     ToolsToFinalOutputResult,
-    TResponseInputItem,
 )
 from agents.run_config import CallModelData, ModelInputData
 
@@ -52,7 +51,7 @@ class Conversation(RunHooks[None]):
     def __init__(self, setup: Setup, host: Host, http: httpx2.AsyncClient) -> None:
         self._setup, self._host = setup, host
         self._settings = settings = parse_settings(setup.own)
-        model = make_model(setup, cast(Host, _Overheard(host, self._emit, self._spent)), http)
+        self._model = model = make_model(setup, cast(Host, _Overheard(host, self._emit, self._spent)), http)
         offers = [(name, tool.description, tool.schema) for name, tool in setup.tools.items()]
         viewer = None
         self._admit: Callable[[Json], Json] = lambda item: item
@@ -154,8 +153,8 @@ class Conversation(RunHooks[None]):
         await self._compactor.make_room()
         while self._steering:
             self._history.add(user_message(self._steering.pop(0)), pin=True)
-        items = cast(list[TResponseInputItem], self._history.items.copy())
-        return ModelInputData(items, data.model_data.instructions)
+        self._model.history = self._history.items.copy()
+        return ModelInputData([], data.model_data.instructions)
 
     async def on_llm_end(self, context: object, agent: object, response: ModelResponse) -> None:
         self._steps += 1

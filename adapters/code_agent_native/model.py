@@ -42,6 +42,8 @@ class StreamingModel(Model):
         self.http = http
         self.secret = account.api_key
         """What to keep out of error messages."""
+        self.history: list[Json] = []
+        """What the next reply follows. As the Runner's input, every item would be examined at every step."""
         self._host = host
         self._used_ids: set[str] = set()
 
@@ -66,9 +68,7 @@ class StreamingModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> ModelResponse:
-        question = Question(
-            system_instructions or "", cast(list[Json], input), cast(list[FunctionTool], tools)
-        )
+        question = Question(system_instructions or "", self.history, cast(list[FunctionTool], tools))
         reply = await self._answer(question, self._host.emit)
         return ModelResponse(output=reply.items(), usage=Usage(requests=1), response_id=None)
 
