@@ -1,7 +1,7 @@
 """Turns a history into a request's bytes, encoding each part of it only once."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from secrets import token_hex
@@ -19,6 +19,11 @@ class Picture:
     url: str
     start: int = 0
 
+    def slices(self) -> Iterator[bytes]:
+        return (
+            self.url[start : start + _SLICE].encode() for start in range(self.start, len(self.url), _SLICE)
+        )
+
 
 Piece = bytes | Picture
 
@@ -27,6 +32,17 @@ def split_url(url: str) -> tuple[str, Picture]:
     """A data URL's media type and its base64."""
     comma = url.index(",")
     return url[len("data:") : comma].removesuffix(";base64"), Picture(url, comma + 1)
+
+
+def with_pictures(item: Json) -> Json:
+    """A history item, ready for `encode`."""
+    name = "output" if "output" in item else "content"
+    if not isinstance(blocks := item.get(name), list):
+        return item
+    marked = [
+        each | {"image_url": Picture(each["image_url"])} if "image_url" in each else each for each in blocks
+    ]
+    return item | {name: marked}
 
 
 def encode(value: object) -> list[Piece]:
@@ -106,6 +122,6 @@ class Body:
                 continue
             yield b"".join(waiting)
             waiting.clear()
-            for start in range(piece.start, len(piece.url), _SLICE):
-                yield piece.url[start : start + _SLICE].encode()
+            for data in piece.slices():
+                yield data
         yield b"".join(waiting)

@@ -1,5 +1,6 @@
 """Makes and reads the items of a history, which are in the Responses format and are never changed."""
 
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 
 from code_agent.images import Image
@@ -21,9 +22,16 @@ def _blocks(parts: Sequence[str | Image]) -> list[Json]:
     return [
         {"type": "input_text", "text": part}
         if isinstance(part, str)
-        else {"type": "input_image", "image_url": part.data_url, "detail": "auto"}
+        else {"type": "input_image", "image_url": _data_url(part), "detail": "auto"}
         for part in parts
     ]
+
+
+def _data_url(image: Image) -> str:
+    # In slices, since one long call would hold the interpreter's lock, and so the event loop.
+    data, step = image.data, 3 * 2**18
+    slices = [b64encode(data[start : start + step]).decode() for start in range(0, len(data), step)]
+    return "".join([f"data:{image.media_type};base64,", *slices])
 
 
 def kind(item: Json) -> str:

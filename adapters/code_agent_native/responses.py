@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from code_agent_native.encoding import Picture
+from code_agent_native.encoding import with_pictures
 from code_agent_native.failures import Failure
 from code_agent_native.reply import Json, Reply, arguments_text
 from code_agent_native.wire import WireModel, kept
@@ -43,14 +43,7 @@ class ResponsesModel(WireModel):
                 if item.get("encrypted_content") and not kept(item):
                     yield {name: item[name] for name in ("type", "summary", "encrypted_content")}
                 continue
-            fields = {name: item[name] for name in _FIELDS if name in item}
-            for name in ("content", "output"):
-                if isinstance(content := fields.get(name), list):
-                    fields[name] = [
-                        each | {"image_url": Picture(each["image_url"])} if "image_url" in each else each
-                        for each in content
-                    ]
-            yield fields
+            yield with_pictures({name: item[name] for name in _FIELDS if name in item})
 
     def receive(self, event: Json, reply: Reply) -> None:
         kind = event.get("type")
