@@ -40,6 +40,8 @@ class Capabilities:
     """The options that it cannot honour. Giving one raises UnsupportedError."""
     model_objects: bool = False
     """Whether `model` may be an object of its library's, besides a name."""
+    hides_messages: frozenset[int] = frozenset()
+    """The HTTP statuses for which the vendor puts its own words in place of the model server's."""
     resumes: bool = False
     """Whether it keeps a journal. If not, its sessions continue from the transcript."""
     fallback: bool = False

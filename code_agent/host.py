@@ -44,6 +44,7 @@ class TaskHost:
     def __init__(self, run: "Run", tools: Mapping[str, Tool], parent_call_id: str | None = None) -> None:
         self._run, self._tools, self._parent = run, tools, parent_call_id
         self._read_only = {tool.name for tool in tools.values() if tool.read_only}
+        self._state = run.tool_state if parent_call_id is None else {}
         self._open: dict[str, _Open] = {}
         self._ended: set[str] = set()
         self._reading: list[asyncio.Event] = []
@@ -134,7 +135,7 @@ class TaskHost:
         run.limits.patient.add(self._key(call))  # an approval has its own timeout
         try:
             with run.inside():
-                permit = await run.gate.admit(call, read_only=call.name in self._read_only)
+                permit = await run.gate.admit(call, read_only=self._reads_only(call))
             entry.call = permit.call
             wrapper = await self._clear_the_way(entry, permit.reach)
         except Refusal as refusal:
@@ -208,7 +209,7 @@ class TaskHost:
             unreadable=run.plan.policy.unreadable,
             private_addresses=run.plan.options.private_addresses,
             emit=self.emit,
-            state=run.tool_state,
+            state=self._state,
             exits=run.tool_exits,
         )
         try:
@@ -239,7 +240,7 @@ class TaskHost:
     async def _clear_the_way(self, entry: _Open, reach: Reach) -> tuple[str, ...]:
         """Have the baseline and the sandbox ready for a call that the gate lets through."""
         run, call = self._run, entry.call
-        own = call.name not in BUILT_IN and call.name not in self._read_only and call.name != OUTPUT
+        own = call.name not in BUILT_IN and not self._reads_only(call) and call.name != OUTPUT
         try:
             if run.reporter and (own or call.name in WRITERS or call.name == "Bash"):
                 touched = accesses(call.name, call.input)
@@ -286,6 +287,9 @@ class TaskHost:
     def _emit_late(self, event: Event) -> None:
         event.parent_call_id = self._parent
         self._run.report(event)
+
+    def _reads_only(self, call: Call) -> bool:
+        return call.read_only or call.name in self._read_only
 
     def _key(self, call: Call) -> str:
         return f"{self._parent}/{call.id}"

@@ -84,6 +84,11 @@ def make_plan(
     for leg in legs:
         leg.adapter.check(leg.options)
     tools = [*builtin.available(), *own]
+    for rule in (*policy.auto_approve, *(rule for rules in policy.allow for rule in rules)):
+        if rule.text == "WebSearch" and builtin.WebSearch not in tools:
+            raise UnsupportedError(
+                "WebSearch needs TAVILY_API_KEY; set it, or take the tool out of the rules."
+            )
     writers = [*WRITERS, "Bash", *(tool.name for tool in own if not tool.read_only)]
     may_write = policy.mode != "strict" or can_ask or policy.auto_approve or policy.sandboxed is not True
     return Plan(

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from code_agent.adapter import Host
@@ -60,7 +61,7 @@ class Viewer:
         return f"(An image, saved with the id {image_id}. To learn what it shows, call {self.name}.)"
 
     async def run(self, call: Call) -> ToolOutput:
-        decision = await self._host.decide(call)
+        decision = await self._host.decide(replace(call, read_only=True))
         if not decision.allowed:
             return ToolOutput(decision.reason, is_error=True)
         try:

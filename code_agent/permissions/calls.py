@@ -64,6 +64,8 @@ class Call:
     name: str
     input: Mapping[str, Any]
     vendor_name: str
+    read_only: bool = False
+    """For a tool of the adapter's own that is not a built-in one: whether it changes nothing."""
 
 
 @dataclass(frozen=True, slots=True)

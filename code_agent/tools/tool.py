@@ -41,7 +41,7 @@ class ToolContext:
     """Whether web tools may reach loopback and private addresses."""
     emit: Callable[[Event], None]
     state: dict[str, Any]
-    """Shared by the calls of one task."""
+    """Shared by the calls of one task. Each sub-agent has its own."""
     exits: AsyncExitStack
     """Closed when the task ends."""
 
