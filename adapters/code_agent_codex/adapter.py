@@ -36,6 +36,7 @@ class CodexAgent(Adapter):
         vendor="openai",
         packages=("openai-codex-cli-bin",),
         refuses=frozenset({"temperature", "max_output_tokens"}),
+        hides_messages=frozenset({429, 500}),
         resumes=True,
     )
 

@@ -89,7 +89,7 @@ class TestFaults:
         faults = [fail(status, "The server's own words.", retry_after=0)] * 9
         result = await rig.finish(await rig.start(write("kept", "1\n"), *faults))
         assert result.error and (result.error.code, rig.of("token")) == (code, [])
-        discarded = result.adapter == "codex" and status != 529  # Codex passes on nothing of these bodies
+        discarded = status in rig.adapter.capabilities.hides_messages
         assert discarded or "The server's own words" in result.error.message
         assert 2 < len(rig.model.ledger) <= 6
         assert "retrying" in [each.phase for each in rig.of("status")]
