@@ -26,10 +26,10 @@ def receive_call(fragment: Json, reply: Reply) -> None:
         call.name = name = call.name + name  # The name comes a token at a time.
     if call is None or _starts_another(call, call_id, name, arguments):
         call = reply.call()
-    elif arguments.startswith("{") and is_whole(call) and (call.text == "{}" or _repeats(call, arguments)):
-        call.pieces.clear()  # The arguments again in full, or the real ones after a placeholder `{}`.
-    elif arguments == "{}" and is_whole(call):
-        arguments = ""  # The placeholder comes last.
+    elif arguments.startswith("{") and len(call.pieces) == 1 and call.pieces[0] == "{}":
+        call.pieces.clear()  # The real arguments, after a placeholder.
+    elif arguments.startswith("{") and arguments in ("{}", call.text) and is_whole(call):
+        arguments = ""  # The placeholder comes last, or the whole call comes again.
     if index is not None:
         reply.slots[index] = call
     call.call_id, call.name = call.call_id or call_id, call.name or name
@@ -39,11 +39,6 @@ def receive_call(fragment: Json, reply: Reply) -> None:
     google = (fragment.get("extra_content") or {}).get("google") or fragment.get("provider_specific_fields")
     if google and (signature := google.get("thought_signature")):
         call.extra["provider_data"] = {"thought_signature": signature}
-
-
-def _repeats(call: Part, arguments: str) -> bool:
-    """Whether these are the same arguments, perhaps with other spacing, or the start of them."""
-    return "".join(call.text.split()).startswith("".join(arguments.split()))
 
 
 def _starts_another(call: Part, call_id: str, name: str, arguments: str) -> bool:
@@ -60,7 +55,9 @@ def _starts_another(call: Part, call_id: str, name: str, arguments: str) -> bool
 
 
 def is_whole(call: Part) -> bool:
-    return bool(call.pieces) and call.pieces[-1].rstrip().endswith("}") and _is_json(call.text)
+    if not (call.pieces and call.pieces[-1].rstrip().endswith("}")):
+        return False
+    return _is_json(call.text)
 
 
 def _is_json(text: str) -> bool:
@@ -95,7 +92,7 @@ def _mended(call: Part, reply: Reply) -> list[Part]:
         elif found == [None]:
             call.pieces = []
         elif len(found) > 1 and all(isinstance(each, dict) for each in found):
-            # Several calls of one tool, run together.
-            call.pieces, *others = ([json.dumps(each)] for each in found)
+            # Several calls of one tool run together, or the same arguments again in full.
+            call.pieces, *others = ([text] for text in dict.fromkeys(map(json.dumps, found)))
             return [call, *(Part("call", pieces, name=call.name) for pieces in others)]
     return [call]

@@ -29,9 +29,10 @@ def _blocks(parts: Sequence[str | Image]) -> list[Json]:
 
 def _data_url(image: Image) -> str:
     # In slices, since one long call would hold the interpreter's lock, and so the event loop.
-    data, step = image.data, 3 * 2**18
-    slices = [b64encode(data[start : start + step]).decode() for start in range(0, len(data), step)]
-    return "".join([f"data:{image.media_type};base64,", *slices])
+    url, step = f"data:{image.media_type};base64,", 3 * 2**18
+    for start in range(0, len(image.data), step):
+        url += b64encode(image.data[start : start + step]).decode()  # grows in place; a join is one long call
+    return url
 
 
 def kind(item: Json) -> str:

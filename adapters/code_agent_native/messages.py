@@ -135,7 +135,7 @@ def _thinking(model: str, tuning: Tuning) -> Json:
     most = _max_tokens(model, tuning)
     if most <= _LEAST_BUDGET:
         raise UnsupportedError(
-            f'{model} cannot think in {_LEAST_BUDGET} tokens; raise max_output_tokens, or set no reasoning.'
+            f"{model} cannot think in {_LEAST_BUDGET} tokens; raise max_output_tokens, or set no reasoning."
         )
     budget = max(_LEAST_BUDGET, min(_BUDGETS[tuning.reasoning], most * 3 // 4))
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}

@@ -6,6 +6,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import httpx2
@@ -63,7 +64,7 @@ class WireModel(StreamingModel):
         self, url: str, headers: dict[str, str], body: Body, *, follow_redirects: bool
     ) -> httpx2.Response:
         headers = headers | {"Content-Type": "application/json", "Content-Length": str(body.size)}
-        request = self.http.build_request("POST", url, content=body.content, headers=headers)
+        request = self.http.build_request("POST", _parsed(url), content=body.content, headers=headers)
         response = await self.http.send(request, stream=True, follow_redirects=follow_redirects)
         if not response.is_success:
             async with aclosing(response):
@@ -188,6 +189,9 @@ class WireModel(StreamingModel):
             self.receive(json.loads(text), reply)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Failure(f"the server sent an event that cannot be read: {text}") from error
+
+
+_parsed = lru_cache(maxsize=64)(httpx2.URL)
 
 
 def present(fields: Json) -> Json:

@@ -90,7 +90,9 @@ def base_url(tmp_path_factory):
     assert program, "Put llama.cpp's llama-server on the PATH."
     folder = tmp_path_factory.mktemp("llama")
     files = ["*.json", "model.safetensors"]
-    convert(Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)), folder / "m")
+    convert(
+        Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)), folder / "m"
+    )
     (folder / "template").write_text(TEMPLATE)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -139,6 +139,7 @@ BENDS = {
     "encoded twice": calling(fragment(json.dumps(A), "Write", index=0), STRICT[-1]),
     "run together": calling(fragment(A + B, "Write", index=0, id="1")),
     "run together, in two": calling(fragment(A, "Write", index=0, id="1"), fragment(B, index=0)),
+    "run together, in pieces": calling(fragment(A, "Write", index=0), *(fragment(c, index=0) for c in B)),
     "an empty call": calling(*STRICT, fragment(index=2, id="3"), delta(tool_calls=[])),
     "the old form": calling(*(delta(function_call=call["function"]) for call in WHOLE)),
     "finishes with the last fragment": sse(*STRICT[:3], delta("tool_calls", tool_calls=[WHOLE[1]]), DONE),
