@@ -104,6 +104,8 @@ def _from_mapping(options: dict[str, Any], defaults: dict[str, Any]) -> Agent:
     if isinstance(written, list | tuple):
         chain = [_adapter(each) for each in written]
         if named:
+            if named not in [each.name for each in chain] or len(chain) > 1:
+                options = {key: value for key, value in options.items() if key not in _ONE_VENDORS}
             chain = [each for each in chain if each.name == named] or [_adapter(named)]
         return Agent(chain, parse_options(options), **defaults)
     if named and written and str(written).strip() != named:
