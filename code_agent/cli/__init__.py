@@ -11,10 +11,12 @@ from importlib import import_module
 
 from code_agent.cli import exits
 from code_agent.cli.screen import OutputLost, note
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError
 
 _COMMANDS = {
     "run": "run one task",
+    "undo": "take back the latest task's change",
+    "sessions": "list, read and delete sessions",
     "doctor": "check the adapters, credentials, tools and sandbox",
     "demo": "watch each adapter fix a failing test, with a scripted model and no key",
 }
@@ -50,11 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         code: int = args.main(args)
     except KeyboardInterrupt:
         return exits.INTERRUPTED
-    except (ConfigError, UnsupportedError) as error:
+    except CodeAgentError as error:
         from code_agent.cli.advice import in_flags
 
         note(f"code-agent: {in_flags(str(error))}")
-        return exits.BAD_INPUT
+        return exits.BAD_INPUT if isinstance(error, ConfigError | UnsupportedError) else exits.FAILED
     except OutputLost as error:
         if isinstance(error.__cause__, BrokenPipeError):
             return exits.PIPE_CLOSED

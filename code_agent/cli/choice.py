@@ -7,6 +7,9 @@ from typing import Any
 from code_agent.agent import Agent
 from code_agent.cli.screen import note
 from code_agent.config import create_agent
+from code_agent.config_file import read_config
+from code_agent.levels import Merged, merge, one_policy
+from code_agent.options import ToolRules
 from code_agent.registry import adapter_class
 
 
@@ -27,3 +30,29 @@ def choose(config: Path | None, adapter: str | None, **defaults: Any) -> Agent:
     if adapter:
         adapter_class(adapter)  # a misspelt name is not the file's fault
     return create_agent(config or {}, adapter=adapter, **defaults)
+
+
+def names_an_adapter(config: Path | None) -> bool:
+    content = read_config(config) if config else {}
+    return isinstance(content, list) or content.get("adapter") is not None
+
+
+def each_adapters(agent: Agent) -> list[Merged]:
+    """The options of each adapter of the chain, with the keys that the file has beside it."""
+    return [merge(each, [each.defaults, agent._shared, agent.defaults]) for each in agent.adapters]
+
+
+def standing(agent: Agent) -> Merged:
+    """What holds for a task of this agent before the run's own options."""
+    return one_policy(each_adapters(agent), [])
+
+
+def written_rules(merged: Merged) -> ToolRules:
+    """Every rule, wherever in the file it stands."""
+    allowed = [each.allow for each in merged.rules if each.allow is not None]
+    return ToolRules(
+        allow=[rule for rules in allowed for rule in rules] if allowed else None,
+        deny=list(dict.fromkeys(rule for each in merged.rules for rule in each.deny)),
+        ask=list(dict.fromkeys(rule for each in merged.rules for rule in each.ask)),
+        auto_approve=(merged.options.tools or ToolRules()).auto_approve,
+    )

@@ -53,43 +53,48 @@ def _programs() -> Iterator[Finding]:
 
 
 def _agents(config: Path | None) -> Iterator[Finding]:
-    from code_agent.cli.choice import choose
+    from code_agent.cli.choice import choose, each_adapters, standing
     from code_agent.config import user_config
-    from code_agent.levels import merge
     from code_agent.permissions.policy import Policy
     from code_agent.registry import adapter_names
 
     try:
         config = config or user_config()
-        default = choose(config, None).adapter
-        Policy("auto", merge(default, [default.defaults]).rules, [Path.cwd()])  # reads the rules
+        default = choose(config, None)
+        Policy("auto", standing(default).rules, [Path.cwd()])  # reads the rules
     except CodeAgentError as error:
         yield "FAIL", "config", str(error)
-        config, default = None, choose(None, None).adapter
+        config, default = None, choose(None, None)
     else:
         yield "ok", "config", str(config or "none; to set defaults, write ~/.config/code-agent/config.toml")
-    ready = []
+    ready, broken = [], []
     for name in adapter_names():
-        lines = []
         try:
-            adapter = choose(config, name).adapter
-            adapter.installed()
-            lines.append(_versions(*adapter.capabilities.packages) or "installed")
-            credentials = adapter.credentials(merge(adapter, [adapter.defaults]).options)
+            agent = choose(config, name)
         except CodeAgentError as error:
-            yield "warn", name, "\n".join([*lines, str(error)])
-        else:
+            yield "warn", name, str(error)
+            broken.append(name)
+            continue
+        # A chain may hold one adapter twice, with two accounts.
+        for adapter, merged in zip(agent.adapters, each_adapters(agent), strict=True):
+            lines = []
+            try:
+                adapter.installed()
+                lines.append(_versions(*adapter.capabilities.packages) or "installed")
+                credentials = adapter.credentials(merged.options)
+            except CodeAgentError as error:
+                broken.append(name)
+                yield "warn", name, "\n".join([*lines, str(error)])
+            else:
+                server = f", for {_origin(credentials.base_url)}" if credentials.base_url else ""
+                yield "ok", name, "\n".join([*lines, f"credentials from {credentials.source}{server}"])
+        if name not in broken:
             ready.append(name)
-            server = f", for {_origin(credentials.base_url)}" if credentials.base_url else ""
-            yield "ok", name, "\n".join([*lines, f"credentials from {credentials.source}{server}"])
-    if default.name in ready:
-        yield "ok", "default", f"`code-agent run` uses {default.name}"
+    chain = [adapter.name for adapter in default.adapters]
+    if not (unready := [name for name in chain if name in broken]):
+        yield "ok", "default", f"`code-agent run` uses {', then '.join(chain)}"
     elif ready:
-        yield (
-            "FAIL",
-            "default",
-            f"{default.name} is not ready; fix it as above, or pass --adapter {ready[0]}.",
-        )
+        yield "FAIL", "default", f"{unready[0]} is not ready; fix it as above, or pass --adapter {ready[0]}."
     else:
         yield "FAIL", "default", "No adapter is ready; fix one as above. `code-agent demo` needs no key."
 

@@ -1,15 +1,33 @@
 """Run one task. A flag that is left out takes its value from the config file."""
 
 import argparse
+import json
+import shlex
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from code_agent.cli import exits
+from code_agent.cli.arguments import amount, count, filled
 from code_agent.cli.screen import Screen, escaped, note
 from code_agent.errors import ConfigError
 
-_OPTIONS = ("model", "reasoning", "repo_path", "permission_mode", "network", "sandbox", "trust_repo")
+if TYPE_CHECKING:
+    from code_agent.agent import Agent
+    from code_agent.prompts import Prompt
+    from code_agent.result import Result
+    from code_agent.task import Task
+
+_LIMITS = {
+    "max_turns": ("--max-turns", "N", count, "model requests"),
+    "max_cost_usd": ("--max-cost", "USD", amount, "dollars, at list prices"),
+    "max_total_tokens": ("--max-tokens", "N", count, "tokens, in and out"),
+    "timeout": ("--timeout", "SECONDS", amount, "seconds"),
+}
+_OPTIONS = (
+    *("model", "reasoning", "repo_path", "permission_mode", "network", "sandbox", "trust_repo", "mcp"),
+    *_LIMITS,
+)
 _RULES = {
     "allow": "offer only the tools named by --allow",
     "deny": "never run it, in any mode",
@@ -18,16 +36,9 @@ _RULES = {
 }
 
 
-def _filled(value: str) -> str:
-    # An unset shell variable must not turn `--repo "$DIR"` into the current folder.
-    if not value.strip():
-        raise argparse.ArgumentTypeError("it is empty")
-    return value
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def flag(group: Any, name: str, metavar: str, text: str, **more: Any) -> None:
-        group.add_argument(name, metavar=metavar, help=text, type=_filled, **more)
+        group.add_argument(name, metavar=metavar, help=text, type=filled, **more)
 
     def switch(group: Any, name: str, text: str) -> None:
         group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
@@ -42,6 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "--add-dir", "DIR", "one more folder for the workspace", action="append", default=[])
     flag(parser, "--config", "FILE", "a TOML, JSON or YAML file, in place of your own")
     parser.add_argument("--json", action="store_true", help="print one event a line, and nothing else")
+    flag(parser, "--image", "PATH|URL", "a picture for the prompt", action="append", default=[])
+    flag(parser, "--mcp", "FILE", 'a file of MCP servers, with "mcpServers"')
+    schema = "a JSON Schema; the answer goes to standard output, and the transcript to standard error"
+    flag(parser, "--output-schema", "FILE", schema)
+    sessions = parser.add_argument_group("sessions")
+    flag(sessions, "--resume", "SESSION", "an id, a unique prefix, or last for this folder's latest")
+    sessions.add_argument("--fork", action="store_true", help="with --resume, go on in a copy of it")
+    sessions.add_argument("--no-store", action="store_true", help="keep nothing: no resume and no undo")
+    limits = parser.add_argument_group("limits", "The task fails, with its changes kept, once it has used:")
+    for option, (name, metavar, kind, text) in _LIMITS.items():
+        limits.add_argument(name, metavar=metavar, type=kind, help=text, dest=option)
     permissions = parser.add_argument_group(
         "permissions", "A RULE is like Bash, 'Bash(git push:*)' or 'Read(.env)'. Repeat a flag for more."
     )
@@ -56,39 +78,111 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from code_agent.cli.advice import in_flags, remedies
     from code_agent.cli.approval import can_ask
-    from code_agent.cli.choice import choose, show_log
+    from code_agent.cli.choice import standing, written_rules
+    from code_agent.cli.lines import JsonLines
     from code_agent.cli.transcript import Transcript, summary
-    from code_agent.cli.watch import as_json, watch
-    from code_agent.config import user_config
-    from code_agent.options import ToolRules, parse_options
+    from code_agent.cli.watch import watch
+    from code_agent.options import ToolRules
 
-    show_log()
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    parse_options(given)  # a bad flag is not the file's fault
-    agent = choose(Path(args.config) if args.config else user_config(), args.adapter, **given)
-    configured = agent.adapter.defaults
-    standing = configured.tools or ToolRules()
+    agent = _agent(args)
+    merged = standing(agent)
+    configured, written = merged.options, written_rules(merged)
     rules = {kind: value for kind in _RULES if (value := getattr(args, kind))}
     # The library would replace these two lists; a repeatable flag adds to them.
     if args.auto_approve:
-        rules["auto_approve"] = [*standing.auto_approve, *args.auto_approve]
+        rules["auto_approve"] = [*written.auto_approve, *args.auto_approve]
     folders = [*configured.additional_directories, *args.add_dir]
 
-    screen = Screen(sys.stdout, colour=not args.json)
-    render = as_json if args.json else Transcript(Path(args.repo_path or configured.repo_path)).spans
-    prompt = _standard_input() if args.prompt == "-" else args.prompt
-    result = watch(agent, prompt, screen, render, ask=can_ask(), tools=rules, additional_directories=folders)
+    answers = configured.output_schema is not None and not args.json
+    screen, lines = Screen(sys.stderr if answers else sys.stdout, colour=not args.json), JsonLines()
 
-    if not args.json:
-        screen.show(summary(result))
-    advice = ((each.name, remedies(each, ToolRules(**rules), standing)) for each in result.denials)
+    def started(task: "Task") -> None:
+        lines.session_id = task.session_id if agent.sessions.store else None
+
+    render = lines.spans if args.json else Transcript(configured.repo_path).spans
+    options: dict[str, Any] = {"tools": rules, "additional_directories": folders}
+    result = watch(agent, _prompt(args), screen, render, ask=can_ask(), started=started, **options)
+
+    screen.show(lines.closing(result) if args.json else summary(result))
+    if answers and result.status == "completed":
+        Screen(sys.stdout, colour=False).line(json.dumps(result.output))
+    if lines.session_id and not args.json:
+        _name_the_session(result, screen)
+    advice = ((each.name, remedies(each, ToolRules(**rules), written)) for each in result.denials)
     for line in dict.fromkeys(
         f"To allow the denied {name} call, {' and '.join(to)}" for name, to in advice if to
     ):
         note(escaped(line))
     if result.error:
-        note(f"code-agent: {in_flags(str(result.error))}")
+        message = in_flags(str(result.error))
+        if result.error.code in ("limit", "timeout"):
+            for option, (name, *_) in _LIMITS.items():
+                if getattr(args, option):
+                    message = message.replace(f" {option}", f" {name}")
+        note(f"code-agent: {message}")
     return {"completed": exits.DONE, "failed": exits.FAILED, "cancelled": exits.INTERRUPTED}[result.status]
+
+
+def _agent(args: argparse.Namespace) -> "Agent":
+    from code_agent.cli.choice import choose, names_an_adapter, show_log, standing
+    from code_agent.config import user_config
+    from code_agent.options import parse_options
+
+    if args.fork and not args.resume:
+        raise ConfigError("--fork needs --resume, with the session to branch from.")
+    if args.no_store and args.resume:
+        raise ConfigError("--resume needs the store; drop --no-store. --fork leaves the session as it is.")
+    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    if args.output_schema:
+        given["output_schema"] = _schema(args.output_schema)
+    parse_options(given)  # a bad flag is not the file's fault
+    config, adapter = Path(args.config) if args.config else user_config(), args.adapter
+    if args.resume:
+        from code_agent.cli.stored import find, with_sessions
+
+        here = standing(choose(config, adapter, **given)).options.repo_path
+        session = with_sessions(lambda sessions: find(sessions, args.resume, here))
+        given = {"repo_path": session.repo_path, **given, "resume": session.id, "fork": args.fork}
+        # A conversation goes to another vendor only when someone has said so.
+        if not adapter and not names_an_adapter(config):
+            adapter = session.adapter
+    if args.no_store:
+        given["store"] = None
+    show_log()
+    return choose(config, adapter, **given)
+
+
+def _name_the_session(result: "Result", screen: Screen) -> None:
+    from code_agent.cli.stored import with_sessions
+
+    try:
+        with_sessions(lambda sessions: sessions.get(result.session_id))
+    except ConfigError:  # a task that ended before its prompt was sent has stored nothing
+        return
+    screen.line(f"To continue: code-agent run --resume {shlex.quote(result.session_id)} PROMPT", "dim")
+
+
+def _schema(path: str) -> Any:
+    try:
+        schema = json.loads(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot read the schema {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"The schema {path} is not valid JSON: {error}.") from error
+    if not isinstance(schema, dict):
+        raise ConfigError(f'The schema {path} must be a JSON object, such as {{"type": "string"}}.')
+    return schema
+
+
+def _prompt(args: argparse.Namespace) -> "Prompt":
+    from code_agent.images import Image
+
+    images = [
+        Image.from_url(each) if each.startswith(("http://", "https://", "data:")) else Image.from_path(each)
+        for each in args.image
+    ]
+    text = _standard_input() if args.prompt == "-" else args.prompt
+    return [text, *images] if images else text
 
 
 def _standard_input() -> str:

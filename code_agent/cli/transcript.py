@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, assert_never
 
 from code_agent.cli.screen import Span, escaped
-from code_agent.events import Event, StatusEvent, ToolCallEvent, ToolResultEvent
+from code_agent.events import Event, ReasoningEvent, StatusEvent, TokenEvent, ToolCallEvent, ToolResultEvent
 from code_agent.permissions.calls import path_arguments
 from code_agent.result import Result
 
 _CALL_WIDTH = 300
 _OUTPUT_LINES = 6
 _DIFF_LINES = 200
+_VOICES = {"token": "", "reasoning": "dim italic"}
 _TICKS = {"pending": " ", "in_progress": "~", "completed": "x"}
 _OUTCOMES = {"completed": "bold green", "failed": "bold red", "cancelled": "bold yellow"}
 
@@ -32,22 +33,55 @@ class Transcript:
         self._calls: dict[str, str] = {}
         self._latest_call = ""
         self._fault = ""
+        self._agents: dict[str, int] = {}
+        """Each sub-agent's number, by the call that started it."""
+        self._unfinished: dict[str, tuple[tuple[str, str], list[str]]] = {}
+        """What each is in the middle of saying. They speak at once, so only whole lines are shown."""
 
     def spans(self, event: Event) -> Iterator[Span]:
+        agent = event.parent_call_id
         if event.type == "token" or event.type == "reasoning":
-            if self._speaking != (event.type, event.message_id):
-                yield from self.end_line()
-                self._speaking = (event.type, event.message_id)
-            if event.content:
-                self._mid_line = not event.content.endswith("\n")
-                yield event.content, "dim italic" if event.type == "reasoning" else ""
+            yield from self._overheard(agent, event) if agent else self._said(event)
             return
+        if event.type == "tool_result":
+            yield from self._finish(event.call_id)
         lines = list(self._lines(event))
         if lines or (event.type == "status" and event.phase in (*_OUTCOMES, "awaiting_approval")):
+            yield from self._finish(agent)
             yield from self.end_line()
-        for text, style in lines:
-            yield ("    " if event.parent_call_id else "") + text, style
-            yield "\n", ""
+        for line in lines:
+            yield from self._line(agent, line)
+
+    def _said(self, event: TokenEvent | ReasoningEvent) -> Iterator[Span]:
+        if self._speaking != (event.type, event.message_id):
+            yield from self.end_line()
+            self._speaking = (event.type, event.message_id)
+        if event.content:
+            self._mid_line = not event.content.endswith("\n")
+            yield event.content, _VOICES[event.type]
+
+    def _overheard(self, agent: str, event: TokenEvent | ReasoningEvent) -> Iterator[Span]:
+        message = event.type, event.message_id
+        if agent in self._unfinished and self._unfinished[agent][0] != message:
+            yield from self._finish(agent)
+        for piece in event.content.splitlines(keepends=True):
+            self._unfinished.setdefault(agent, (message, []))[1].append(piece)
+            if piece.endswith("\n"):
+                yield from self._finish(agent)
+
+    def _finish(self, agent: str | None) -> Iterator[Span]:
+        if agent in self._unfinished:
+            (kind, _), pieces = self._unfinished.pop(agent)
+            yield from self.end_line()
+            yield from self._line(agent, ("".join(pieces).removesuffix("\n"), _VOICES[kind]))
+
+    def _line(self, agent: str | None, line: Span) -> Iterator[Span]:
+        if agent:
+            yield f"    [agent {self._number(agent)}] ", "magenta"
+        yield from (line, ("\n", ""))
+
+    def _number(self, agent: str) -> int:
+        return self._agents.setdefault(agent, len(self._agents) + 1)
 
     def end_line(self) -> Iterator[Span]:
         if self._mid_line:
@@ -84,10 +118,13 @@ class Transcript:
 
     def _phase(self, event: StatusEvent) -> Iterator[Span]:
         if event.phase in ("queued", "retrying", "compacting", "switching"):
-            detail = self._fault if event.phase == "retrying" else event.detail
+            details = {"retrying": self._fault, "switching": f"to {event.detail}, after: {self._fault}"}
+            detail = details.get(event.phase, event.detail)
             yield _cut(escaped(f"[{event.phase}] {detail}".strip())), "yellow"
 
     def _headline(self, call: ToolCallEvent) -> str:
+        if call.name == "Agent" and not call.parent_call_id:
+            return _cut(escaped(f"Agent {self._number(call.call_id)}: {call.input.get('prompt', '')}"))
         keys = ("command", "pattern", "url", "query", *path_arguments(call.name))
         words = [str(call.input[key]) for key in keys if key in call.input]
         if path_arguments(call.name):
@@ -97,7 +134,8 @@ class Transcript:
     def _outcome(self, result: ToolResultEvent) -> Iterator[Span]:
         headline = self._calls.pop(result.call_id, result.name)
         # What a file tool did shows in its diff, and what it read is for the model.
-        if not result.is_error and (path_arguments(result.name) or result.name == "TodoWrite"):
+        # A sub-agent's report has been shown as it spoke.
+        if not result.is_error and (path_arguments(result.name) or result.name in ("TodoWrite", "Agent")):
             return
         lines = result.output.strip().splitlines()
         if lines and result.call_id != self._latest_call:

@@ -12,7 +12,8 @@ from code_agent.agent import Agent
 from code_agent.cli import exits
 from code_agent.cli.approval import Approver
 from code_agent.cli.screen import Screen, Span
-from code_agent.events import Event, event_json
+from code_agent.events import Event
+from code_agent.prompts import Prompt
 from code_agent.result import Result
 from code_agent.task import Task
 
@@ -21,12 +22,15 @@ Render = Callable[[Event], Iterable[Span]]
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def as_json(event: Event) -> Iterator[Span]:
-    yield f"{event_json().dump_json(event, ensure_ascii=True, fallback=str).decode()}\n", ""
-
-
 def watch(
-    agent: Agent, prompt: str, screen: Screen, render: Render, *, ask: bool = False, **options: Any
+    agent: Agent,
+    prompt: Prompt,
+    screen: Screen,
+    render: Render,
+    *,
+    ask: bool = False,
+    started: Callable[[Task], None] = lambda _: None,
+    **options: Any,
 ) -> Result:
     """Run the task and close the agent. With `ask`, the person at the terminal approves calls."""
 
@@ -37,6 +41,7 @@ def watch(
         async with agent:
             task = await agent.run(prompt, **options)
             with _cancelled_by_signals(task):
+                started(task)
                 await _follow(task, screen, render, approver)
                 return await task.wait()
 

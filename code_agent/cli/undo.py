@@ -1,0 +1,43 @@
+"""Take back the latest task's change, all or nothing. Run it again for the one before."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from code_agent.cli import exits
+from code_agent.cli.arguments import filled
+from code_agent.cli.screen import Screen, escaped, note
+from code_agent.errors import ConflictError
+
+if TYPE_CHECKING:
+    from code_agent.sessions.catalog import Sessions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit codes: 0 undone, 1 a conflict or nothing to undo, 2 bad usage."
+    session = "an id, a unique prefix, or last (default: whichever changed the folder last)"
+    parser.add_argument("session", metavar="SESSION", nargs="?", type=filled, help=session)
+    folder = "the folder (default: the session's, else the current one)"
+    parser.add_argument("--repo", metavar="DIR", type=filled, help=folder)
+
+
+def main(args: argparse.Namespace) -> int:
+    from code_agent.cli.stored import find, with_sessions
+
+    async def undo(sessions: "Sessions") -> list[str]:
+        session = await find(sessions, args.session, args.repo) if args.session else None
+        return await sessions.undo(session.id if session else None, args.repo)
+
+    try:
+        paths = with_sessions(undo)
+    except ConflictError as error:
+        note(f"code-agent: {error}")
+        for path in error.files:
+            note(f"conflict {escaped(path)}")
+        return exits.FAILED
+    if not paths:
+        where = "of that session" if args.session else f"in {args.repo or 'this folder'}"
+        note(f"code-agent: No change {where} is left to undo.")
+        return exits.FAILED
+    Screen(sys.stdout).show((f"undone {escaped(path)}\n", "") for path in paths)
+    return exits.DONE
