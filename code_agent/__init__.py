@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from code_agent.workspace.changes import FileChange, Hunk
     from code_agent_claude import ClaudeCodeAgent
     from code_agent_codex import CodexAgent
-    from code_agent_native import NativeAgent
+    from code_agent_native import NativeAgent, register_provider
 
     createAgent = create_agent
 
@@ -62,7 +62,7 @@ _HOMES = {
     "code_agent.workspace.changes": "FileChange Hunk",
     "code_agent_claude": "ClaudeCodeAgent",
     "code_agent_codex": "CodexAgent",
-    "code_agent_native": "NativeAgent",
+    "code_agent_native": "register_provider NativeAgent",
 }
 
 __all__ = [
@@ -114,6 +114,7 @@ __all__ = [
     "createAgent",
     "create_agent",
     "event_json",
+    "register_provider",
     "tool",
 ]
 

@@ -211,6 +211,13 @@ class Adapter(ABC):
         """The name under which the chosen model is billed; None if that is known only once it answers."""
         return options.model if isinstance(options.model, str) else None
 
+    def hosted_tools(self, options: Options) -> Mapping[str, str]:
+        """The settings that have the provider run a tool where the gate cannot see it, each with that tool.
+
+        The core refuses them unless the policy would let every call of the tool run.
+        """
+        return {}
+
     def sees_images(self, options: Options) -> bool:
         """Whether a prompt may hold pictures."""
         return True

@@ -14,7 +14,6 @@ from code_agent.adapter import Step
 from code_agent.callbacks import being_cancelled
 from code_agent.errors import TaskError
 from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, ToolCallEvent, ToolResultEvent
-from code_agent.meter import metrics
 from code_agent.permissions.calls import BUILT_IN, OUTPUT, WRITERS, Call, Decision, accesses, real_path
 from code_agent.permissions.gate import BadInput, Refusal
 from code_agent.permissions.policy import Reach
@@ -342,7 +341,9 @@ class TaskHost:
         step = self._unreported
         if step and (now or self._ended.issuperset(step.call_ids)):
             self._unreported = None
-            self._run.stream.push_when(self._run.meter.ready(), lambda: metrics(step, self._parent))
+            self._run.stream.push_when(
+                self._run.meter.ready(), lambda: self._run.meter.metrics(step, self._parent)
+            )
             # A reply with calls is followed by another request; one without may be the last.
             called, self._called = self._called, False
             if called and (error := self._run.limits.reached()):

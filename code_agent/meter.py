@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 
 from code_agent.adapter import Step
@@ -29,7 +28,8 @@ def price(step: Step) -> float | None:
         output_tokens=step.output_tokens,
     )
     try:
-        return float(genai_prices.calc_price(usage, step.model).total_price)
+        # With this id, a name's `provider/` prefix chooses the provider, and a bare name still finds its own.
+        return float(genai_prices.calc_price(usage, step.model, provider_id="litellm").total_price)
     except (LookupError, ValueError):
         return None
 
@@ -40,6 +40,7 @@ class Meter:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.total_tokens = 0
+        self._usage = Usage()
         self._costs: list[float | None] = []
         self._ready: asyncio.Future[None] | None = None
 
@@ -60,23 +61,29 @@ class Meter:
 
     def usage(self) -> Usage:
         """The total so far. Wait for `ready` first."""
-        costs = self._costs
-        costs += map(price, self.steps[len(costs) :])
-        return Usage(
-            input_tokens=sum(step.input_tokens for step in self.steps),
-            cached_input_tokens=sum(step.cached_input_tokens for step in self.steps),
-            output_tokens=sum(step.output_tokens for step in self.steps),
-            cost_usd=None if None in costs else sum(cost or 0.0 for cost in costs),
-            requests=len(self.steps),
+        for step in self.steps[len(self._costs) :]:
+            self._costs.append(cost := price(step))
+            total = self._usage
+            self._usage = Usage(
+                input_tokens=total.input_tokens + step.input_tokens,
+                cached_input_tokens=total.cached_input_tokens + step.cached_input_tokens,
+                output_tokens=total.output_tokens + step.output_tokens,
+                cost_usd=None if cost is None or total.cost_usd is None else total.cost_usd + cost,
+                requests=total.requests + 1,
+            )
+        return self._usage
+
+    def metrics(self, step: Step, parent_call_id: str | None) -> Iterator[Event]:
+        """The events for a step that was added. Wait for `ready` first."""
+        self.usage()
+        cost = next(
+            cost
+            for each, cost in zip(reversed(self.steps), reversed(self._costs), strict=True)
+            if each is step
         )
-
-
-def metrics(step: Step, parent_call_id: str | None) -> Iterator[Event]:
-    tokens = MetricEvent(
-        name="input_tokens", value=step.input_tokens, unit="tokens", parent_call_id=parent_call_id
-    )
-    yield tokens
-    yield replace(tokens, name="cached_input_tokens", value=step.cached_input_tokens)
-    yield replace(tokens, name="output_tokens", value=step.output_tokens)
-    if (cost := price(step)) is not None:
-        yield replace(tokens, name="cost_usd", value=cost, unit="usd")
+        for name in ("input_tokens", "cached_input_tokens", "output_tokens"):
+            yield MetricEvent(
+                name=name, value=getattr(step, name), unit="tokens", parent_call_id=parent_call_id
+            )
+        if cost is not None:
+            yield MetricEvent(name="cost_usd", value=cost, unit="usd", parent_call_id=parent_call_id)

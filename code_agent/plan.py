@@ -84,8 +84,17 @@ def make_plan(
     for leg in legs:
         leg.adapter.check(leg.options)
     tools = [*builtin.available(), *own]
+    hosted = {
+        setting: tool for leg in legs for setting, tool in leg.adapter.hosted_tools(leg.options).items()
+    }
+    for setting, tool in hosted.items():
+        if (verdict := policy.judge(tool, {})).denial or verdict.questions:
+            raise ConfigError(
+                f"{setting} cannot be used while {tool} is switched off or needs approval. "
+                "Pass network=True, change the rules, or drop the setting."
+            )
     for rule in (*policy.auto_approve, *(rule for rules in policy.allow for rule in rules)):
-        if rule.text == "WebSearch" and builtin.WebSearch not in tools:
+        if rule.text == "WebSearch" and builtin.WebSearch not in tools and rule.text not in hosted.values():
             raise UnsupportedError(
                 "WebSearch needs TAVILY_API_KEY; set it, or take the tool out of the rules."
             )

@@ -58,6 +58,9 @@ class NativeAgent(Adapter):
         settings = settings_of(options)
         return bool(settings.vision_model) or settings.sees(find_account(options).route)
 
+    def hosted_tools(self, options: Options) -> Mapping[str, str]:
+        return {"google_search": "WebSearch"} if settings_of(options).google_search else {}
+
     def installed(self) -> None:
         if find_spec("agents") is None:
             raise ConfigError('The native loop needs openai-agents; run: pip install "code-agent-sdk"')
