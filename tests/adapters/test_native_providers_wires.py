@@ -440,7 +440,7 @@ async def test_vertex_explains_each_missing_thing(login, run, server, monkeypatc
 
 async def test_an_earlier_levels_denial_refuses_google_search(scripted_model):
     adapter = NativeAgent(
-        model="gemini-2.5-pro", api_key="made-up", vendor=SEARCH, tools={"deny": ["WebSearch"]}
+        model="gemini-3-pro-preview", api_key="made-up", vendor=SEARCH, tools={"deny": ["WebSearch"]}
     )
     with pytest.raises(ConfigError, match="switched off"):
         await create_agent(adapter).run("Search.", network=True, tools={"deny": ["Bash"]})
