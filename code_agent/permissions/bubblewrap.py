@@ -7,9 +7,11 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from code_agent.permissions.confinement import Confinement
+from code_agent.permissions.confinement import TOO_MANY, Confinement
 
 _TMP = Path("/tmp").resolve()
+_MAX_WORDS = 8900
+"""bubblewrap takes 9,000, the command's own included."""
 # The audit number of the architecture, and its numbers for socket and socketpair.
 _SYSCALLS = {"x86_64": (0xC000003E, 41, 53), "aarch64": (0xC00000B7, 198, 199)}
 
@@ -18,16 +20,35 @@ def wrapper(bwrap: str, confinement: Confinement, *, user_namespace: bool) -> li
     words = [bwrap, "--die-with-parent", "--unshare-pid", "--cap-drop", "ALL"]
     if user_namespace:
         words.append("--unshare-user")
-    else:  # root keeps its reach into a workspace of another owner; read-only mounts bind it all the same
-        words += [
-            word for name in ("DAC_OVERRIDE", "FOWNER", "CHOWN") for word in ("--cap-add", f"CAP_{name}")
-        ]
-    words += [str(word) for mount in _mounts(confinement) for word in mount]
+    else:
+        words += [word for name in _powers(confinement) for word in ("--cap-add", f"CAP_{name}")]
+    words += [str(word) for mount in _around_the_copy(confinement) for word in mount]
     words += [word for name, value in confinement.env.items() for word in ("--setenv", name, value)]
+    if len(words) > _MAX_WORDS:
+        raise OSError(TOO_MANY)
     if confinement.writable is None:
         return [*words, "--"]
     words += ["--unshare-ipc", *([] if confinement.network else ["--unshare-net"]), "--seccomp", "9", "--"]
     return ["/bin/sh", "-c", 'exec "$@" 9<"$0"', str(_filter_file(confinement.hidden)), *words]
+
+
+def _powers(confinement: Confinement) -> list[str]:
+    """Root keeps its reach into files of another owner; read-only mounts bind it all the same."""
+    workspace = confinement.workspace
+    hides_folder = any(workspace in path.parents and path.is_dir() for path in confinement.unreadable)
+    # With the override a masked folder looks empty, not closed, and git would commit its files as deleted.
+    overrides = not (workspace and hides_folder and workspace.stat().st_uid == 0)
+    return ["FOWNER", "CHOWN", *(["DAC_OVERRIDE"] if overrides else [])]
+
+
+def _around_the_copy(confinement: Confinement) -> list[tuple[str | Path, ...]]:
+    """The mount that hides every task's files comes last, but for those within this task's own copy."""
+    mounts, copy = list(_mounts(confinement)), confinement.copy
+    if copy is None:
+        return mounts
+    within = [mount for mount in mounts if Path(mount[-1]).is_relative_to(copy)]
+    opening = ("--bind" if confinement.writable is None else "--ro-bind", copy, copy)
+    return [*(mount for mount in mounts if not Path(mount[-1]).is_relative_to(copy)), opening, *within]
 
 
 def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
@@ -40,8 +61,6 @@ def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
         below = (path for path in (*confinement.needed, *writable) if _TMP in path.parents)
         tops = {_TMP / path.relative_to(_TMP).parts[0] for path in below}
         yield from (("--ro-bind", top, top) for top in sorted(tops))
-        yield from (("--bind", path, path) for path in writable)
-    yield "--proc", "/proc"
 
     def is_open(path: Path) -> bool:
         return writable is None or any(folder in path.parents for folder in writable)
@@ -53,8 +72,12 @@ def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
     unreadable = list(filter(is_seen, confinement.unreadable))
     # A mount point cannot be renamed. Without these, `mv` takes a parent away, and its masks with it.
     parents = {parent for path in (*readonly, *unreadable) for parent in path.parents[:-1] if is_open(parent)}
-    yield from (("--dev-bind" if writable is None else "--bind", path, path) for path in sorted(parents))
+    # Each is covered by the next one up, since no file can be renamed or linked across a visible mount.
+    for path in (*sorted(parents, reverse=True), *(writable or ())):
+        yield "--dev-bind" if writable is None else "--bind", path, path
+    yield "--proc", "/proc"
     yield from (("--ro-bind", path, path) for path in readonly)
+    yield from (("--ro-bind", copy, path) for path, copy in confinement.stand_ins.items())
     for path in unreadable:
         if path.is_dir():
             yield "--perms", "0000", "--tmpfs", path, "--remount-ro", path

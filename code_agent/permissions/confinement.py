@@ -1,8 +1,10 @@
 """The description of a sandbox, from which each system's own form is made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+TOO_MANY = "the path rules match more files than can be masked; deny their folders instead"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,11 +15,16 @@ class Confinement:
     """None leaves the whole machine open, but for `readonly` and `unreadable`."""
     readonly: Sequence[Path] = ()
     unreadable: Sequence[Path] = ()
+    stand_ins: Mapping[Path, Path] = field(default_factory=dict)
+    """Files that are shown, read-only, in the place of others, where the system can do that."""
+    workspace: Path | None = None
     network: bool = False
     scratch: Path
     """Always writable. It lies in `hidden`, and stands in for /tmp where the system can do that."""
     hidden: Path
     """The folder of every task's private files."""
+    copy: Path | None = None
+    """An isolated task's own folder in `hidden`, which is like any other folder."""
     needed: Sequence[Path] = ()
     """What stays readable even if it is under /tmp."""
     env: Mapping[str, str]

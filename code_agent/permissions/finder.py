@@ -20,14 +20,16 @@ class _Listing(NamedTuple):
 class Finder:
     """Walks folders for the paths that `wanted` accepts. It enters no match, symlink or `.git`."""
 
-    def __init__(self, wanted: Callable[[str], object]) -> None:
+    def __init__(self, wanted: Callable[[str], object], enters: Callable[[str], object] = bool) -> None:
         self._wanted = wanted
         """Gets an absolute path, with a final slash for a folder."""
+        self._enters = enters
+        """Gets a folder in that form, and says whether a match could lie in it."""
         self._seen: dict[str, _Listing] = {}
 
     def find(self, roots: Iterable[Path]) -> list[Path]:
         found: list[str] = []
-        stack = [str(root) for root in roots]
+        stack = list(tops := {str(root) for root in roots})
         settled = time.time_ns() - _SETTLED_NS
         while stack:
             folder = stack.pop()
@@ -43,7 +45,7 @@ class Finder:
             except OSError:
                 continue
             found += listing.found
-            stack += listing.folders
+            stack += listing.folders if len(tops) == 1 else set(listing.folders) - tops
         return [Path(path) for path in found]
 
     def _list(self, folder: str, stamp: tuple[int, int] | None) -> _Listing:
@@ -54,7 +56,7 @@ class Finder:
                     is_folder = entry.is_dir(follow_symlinks=False)
                     if self._wanted(entry.path + "/" if is_folder else entry.path):
                         listing.found.append(entry.path)
-                    elif is_folder and entry.name != ".git":
+                    elif is_folder and entry.name != ".git" and self._enters(entry.path + "/"):
                         listing.folders.append(entry.path)
         self._seen[folder] = listing
         return listing

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from code_agent.adapter import Overrides
 from code_agent.callbacks import being_cancelled, invoke
 from code_agent.events import Event, StatusEvent
@@ -41,6 +43,8 @@ class Permit:
 
     call: Call
     reach: Reach
+    asked: tuple[str, ...] = ()
+    """Why it needed approval, if it did."""
 
 
 class Gate:
@@ -133,7 +137,7 @@ class Gate:
             questions = [each for each in (*extra, *verdict.questions) if each.reason not in answered]
             approved = await self._approve(call, questions) if questions else call
             if approved.input == call.input:
-                return Permit(call, verdict.reach)
+                return Permit(call, verdict.reach, (*answered, *(each.reason for each in questions)))
             answered |= {each.reason for each in questions}
             call = approved
 
@@ -165,13 +169,18 @@ class Gate:
         for hook in self._overrides.hooks.get("PreToolUse", ()):
             if not hook.matches(call.name, call.vendor_name):
                 continue
-            answer = await hook(self._payload("PreToolUse", call), call.id)
-            specific: Mapping[str, Any] = answer.get("hookSpecificOutput") or answer
+            try:
+                answer = _camel(await hook(self._payload("PreToolUse", call), call.id))
+            except TimeoutError:
+                raise Refusal(f"A hook did not answer within {hook.timeout} s.") from None
+            specific = _camel(answer.get("hookSpecificOutput") or answer)
             choices = {specific.get("permissionDecision"), answer.get("decision"), answer.get("behavior")}
             keys = ("permissionDecisionReason", "reason", "message", "stopReason")
             reason = next((str(text) for key in keys if (text := specific.get(key) or answer.get(key))), "")
             if choices & {"deny", "block"} or False in (answer.get("continue"), answer.get("continue_")):
                 raise Refusal(reason or "A hook refused it.")
+            for choice in choices - {None, "allow", "approve", "ask"}:
+                raise Refusal(f'A hook answered "{choice}"; it must be "allow", "deny" or "ask".')
             if "ask" in choices:
                 questions.append(Question(f"a hook asks{reason and ': ' + reason}", call.name))
             call = self._obey(call, Allow(input=specific.get("updatedInput")))
@@ -205,9 +214,15 @@ class Gate:
                 answer = await invoke(approver, request, timeout=self._options.approval_timeout)
             finally:
                 self._emit(StatusEvent(phase="running"))
-            if isinstance(answer, Allow) and answer.always:
-                self._always |= keys
             try:
-                return self._obey(call, answer)
+                approved = self._obey(call, answer)
             except Refusal as refusal:
                 raise Refusal(refusal.reason, rule) from None
+            # Otherwise the very call that the approver corrected would run unasked the next time.
+            if isinstance(answer, Allow) and answer.always and approved.input == call.input:
+                self._always |= keys
+            return approved
+
+
+def _camel(answer: Mapping[str, Any]) -> dict[str, Any]:
+    return {to_camel(key): value for key, value in answer.items()}

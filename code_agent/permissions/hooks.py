@@ -8,6 +8,7 @@ from typing import Any
 
 from code_agent.callbacks import invoke
 from code_agent.errors import ConfigError, unknown
+from code_agent.permissions.calls import Deny
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")
 
@@ -35,8 +36,9 @@ class Hook:
             except TypeError:
                 arguments.pop()
         answer = await invoke(self.function, *arguments, timeout=self.timeout)
-        if answer is False:
-            return {"decision": "block"}
+        # An approver's or a guard's way of saying no must not pass for silence.
+        if answer is False or isinstance(answer, Deny) or getattr(answer, "behavior", None) == "deny":
+            return {"decision": "block", "reason": getattr(answer, "reason", getattr(answer, "message", ""))}
         return answer if isinstance(answer, Mapping) else {}
 
 

@@ -28,6 +28,7 @@ Reach = Literal["sandbox", "git", "anywhere"]
 """What a command may touch: what the mode says; that and the repository; or all but the path denials."""
 
 _CLEANS_IGNORED = (CommandPattern("git clean -x:*"), CommandPattern("git clean -X:*"))
+_GIT_READS = (("status",), ("diff",), ("log",), ("show",))
 _OTHER_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)/(task/\d+/)?(environ|mem|cwd|root|fd)\b|/dev/fd/")
 
 
@@ -76,8 +77,30 @@ class Policy:
         self.stores = [] if mode == "permissive" else credential_stores(folders)
         self.scratch: Path | None = None
         """The task's temporary folder, which counts as inside."""
+        self.copy: Path | None = None
+        """The private folder that holds an isolated task's workspace."""
+        self.borrowed: Sequence[Path] = ()
+        """The user's folders that the copy reads from."""
         self._stores = tuple(f"{store}/" for store in self.stores)
         self._hiding = [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
+
+    def isolate(self, root: Path) -> None:
+        """Move the workspace to the same path below `root`. What is forbidden is then so in both places."""
+
+        def twinned(rule: Rule, *, forbids: bool) -> Rule:
+            twins = [replace(each, folder=f"{root}{each.folder}") for each in rule.anchors]
+            kept = [each for each in rule.anchors if forbids or each.folder == "/"]
+            return replace(rule, anchors=(*twins, *kept))
+
+        self.copy, self.folders = root, [Path(f"{root}{folder}") for folder in self.folders]
+        self.allow = [[twinned(rule, forbids=False) for rule in rules] for rules in self.allow]
+        self.auto_approve = [twinned(rule, forbids=False) for rule in self.auto_approve]
+        self.deny, self.ask, self.path_denials, self._hiding = (
+            [twinned(rule, forbids=True) for rule in rules]
+            for rules in (self.deny, self.ask, self.path_denials, self._hiding)
+        )
+        self.stores += [Path(f"{root}{store}") for store in self.stores]
+        self._stores = tuple(f"{store}/" for store in self.stores)
 
     def offers(self, tool: str) -> bool:
         """Whether any call of this tool could run."""
@@ -204,7 +227,7 @@ class Policy:
             return Verdict(questions=tuple(questions), reach="anywhere")
         workdir = os.path.realpath(self.folders[0] / str(arguments.get("workdir") or ""))
         if _every_part(self.auto_approve, line) and any(_within(workdir, each) for each in self.folders):
-            uses_git = any(words[0] == "git" for words in line.commands)
+            uses_git = any(words[0] == "git" and words[1:2] not in _GIT_READS for words in line.commands)
             reach: Reach = "anywhere" if leaves else "git" if uses_git else "sandbox"
             if not _cleans_ignored(possible) or any("clean" in rule.text for rule in self.auto_approve):
                 return Verdict(questions=tuple(questions), reach=reach)

@@ -1,26 +1,31 @@
 """Turns a task's policy into the confinement of each of its commands."""
 
+import math
 import os
 import re
 import sys
-import tempfile
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from code_agent import processes
-from code_agent.permissions.confinement import Confinement
+from code_agent.permissions.confinement import TOO_MANY, Confinement
 from code_agent.permissions.finder import Finder
 from code_agent.permissions.machine import Wrap
+from code_agent.permissions.placeholders import Placeholders
 from code_agent.permissions.policy import Policy, Reach
 from code_agent.permissions.protected import RUNS_LATER
+from code_agent.permissions.repository import Repository, StandIns, find_repository
 from code_agent.permissions.rules import Rule
 
 MAX_MASKS = 1000
 """The most paths that one command can have masked; bubblewrap's time grows with their square."""
 
 _PROTECTED = (".git", *RUNS_LATER)
+_INSTALLED = ("/node_modules/", "/site-packages/")
+"""Published packages often hold a stray `.claude` or `.git`, which must not stop a reinstall."""
 _CACHES = {
     "XDG_CACHE_HOME": "cache",
     "npm_config_cache": "npm",
@@ -32,9 +37,22 @@ _CACHES = {
 _STOPPED = re.compile(
     r"read-only file system|permission denied|operation not permitted|device or resource busy|EROFS|EACCES"
     r"|network is unreachable|could not resolve|name resolution|ENOTFOUND|EAI_AGAIN|ENETUNREACH"
-    r"|connection refused|ECONNREFUSED|(failed to|couldn't) connect|is a directory",
+    r"|connection refused|ECONNREFUSED|(failed to|couldn't) connect|is a directory"
+    r"|can only add regular files|unsupported file type",
     re.I,
 )
+_HINTS = {
+    re.compile(r"not (an )?empty|files that could conflict", re.I): (
+        "While a command runs in the sandbox, empty read-only folders hold the names .claude, .codex and "
+        ".mcp.json. If a tool needs an empty folder, run it in a new one and move the files."
+    ),
+    re.compile(r"AF_UNIX|listen EPERM|multiprocessing/(connection|managers)"): (
+        "Unix sockets cannot be opened in the sandbox."
+    ),
+    re.compile(r"can only add regular files|unsupported file type"): (
+        "Git cannot read a closed path; leave it out, as in git add -A -- ':!path'."
+    ),
+}
 
 
 class Sandbox:
@@ -56,11 +74,14 @@ class Sandbox:
         self.unconfined = False
         """Whether a command ran with no process namespace, so that it may have left children behind."""
         self._denied = [(rule, _Matches(rule)) for rule in policy.path_denials]
-        self._finder = Finder(lambda path: any(matches(path) for _, matches in self._denied))
+        self._finder = Finder(
+            lambda path: any(matches(path) for _, matches in self._denied),
+            lambda folder: any(matches.reaches(folder) for _, matches in self._denied),
+        )
         self._nested: list[Path] | None = None
-        self._placeholders: dict[Path, Path] = {}
-        self._running: set[str] = set()
-        self._lock = threading.Lock()
+        self._placeholders = Placeholders()
+        self._stand_ins = StandIns(scratch.parent)
+        self._one_at_a_time = threading.Lock()
 
     def confines(self, reach: Reach) -> bool:
         """Whether a command with this reach gets the mode's sandbox, and not only the path denials."""
@@ -75,20 +96,25 @@ class Sandbox:
         if wrap is None:
             variables = [f"{name}={value}" for name, value in self._loader.items()]
             return ("/usr/bin/env", *variables) if variables else ()
-        with self._lock:
-            self._running.add(call_id)
-            return tuple(wrap(self._describe(reach)))
+        self._placeholders.begin(call_id)
+        try:
+            with self._one_at_a_time:
+                repository = find_repository(self._policy.folders[0])
+                confinement = self._describe(reach, repository)
+                if repository and self.confines(reach) and sys.platform == "linux":
+                    confinement = self._for_git(confinement, repository, reach, wrap)
+                return tuple(wrap(confinement))
+        except Exception:
+            self.leave(call_id)
+            raise
 
     def leave(self, call_id: str | None = None) -> None:
-        """Note the end of one command, or of all."""
-        with self._lock:
-            self._running -= {call_id} if call_id else set(self._running)
-            # Deleting a placeholder takes its mask from every command that still runs.
-            while self._placeholders and not self._running:
-                path, record = self._placeholders.popitem()
-                with suppress(OSError):
-                    path.rmdir()
-                record.unlink(missing_ok=True)
+        """Note the end of one command, or of all. It does not wait for `enter`."""
+        self._placeholders.end(call_id)
+
+    def close(self) -> None:
+        """Note the end of the task. An `enter` that is still under way leaves nothing behind."""
+        self._placeholders.close()
 
     def terms(self) -> str:
         """What the model should know about its commands."""
@@ -106,86 +132,95 @@ class Sandbox:
 
     def explain(self, reach: Reach, output: str) -> str:
         """A note for the model, if a command's output looks as if the sandbox stopped it."""
-        if not (self.confines(reach) or self._denied) or not _STOPPED.search(output[-20_000:]):
+        tail = output[-20_000:]
+        hints = [hint for sign, hint in _HINTS.items() if self.confines(reach) and sign.search(tail)]
+        if not (self.confines(reach) or self._denied) or not (hints or _STOPPED.search(tail)):
             return ""
         rules = ", ".join(rule.text for rule, _ in self._denied)
         denials = f"These paths stay closed whatever you ask for: {rules}." if rules else ""
         terms = self.terms() if self.confines(reach) else ""
-        return " ".join(filter(None, ["The sandbox may have stopped this command.", terms, denials]))
+        return " ".join(filter(None, ["The sandbox may have stopped this command.", terms, denials, *hints]))
 
-    def _describe(self, reach: Reach) -> Confinement:
+    def _for_git(self, plain: Confinement, repository: Repository, reach: Reach, wrap: Wrap) -> Confinement:
+        held = [path for path in self._placeholders.held() if path in plain.readonly]
+        copies = self._stand_ins.exclude(repository, [*held, *plain.unreadable])
+        if reach != "git":  # a command that may commit needs the real index
+            closed = replace(plain, network=False)
+            copies |= self._stand_ins.index(repository, plain.unreadable, lambda: wrap(closed))
+        return replace(plain, stand_ins=copies)
+
+    def _describe(self, reach: Reach, repository: Repository | None) -> Confinement:
         policy, env = self._policy, dict(self._loader)
         writable: list[Path] | None = None
         readonly: list[Path] = []
         unreadable: list[Path] = []
-        repository = _repository(policy.folders[0])
+        history = repository.folders if repository else []
         if self.confines(reach):
             writable = _outermost(policy.folders) if policy.mode == "auto" else []
             readonly = self._protected(writable)
-            if reach == "git":
-                writable = _outermost([*writable, *repository])
-                readonly = [path for path in readonly if path not in repository]
-                readonly += [folder / name for folder in repository for name in ("config", "hooks")]
+            if reach == "git" and repository:
+                writable = _outermost([*writable, *history])
+                readonly = [*(path for path in readonly if path not in history), *repository.programs()]
             else:
-                readonly += repository
+                readonly += history
             unreadable += policy.stores
             caches = {name: str(self._scratch / f".{folder}") for name, folder in _CACHES.items()}
             caches["PYTHONDONTWRITEBYTECODE"] = "1"
+            if policy.network:
+                caches |= self._download_folders()
             env |= {name: value for name, value in caches.items() if name not in self._given}
         for rule, paths in self._denials(writable):
             (unreadable if rule.covers("Read") else readonly).extend(paths)
         unreadable = _outermost(_existing(unreadable))
         readonly = _outermost(_existing(readonly), besides=unreadable)
         if len(readonly) + len(unreadable) > MAX_MASKS:
-            raise OSError(f"the path rules match over {MAX_MASKS} files; deny their folders instead")
+            raise OSError(TOO_MANY)
         search_path = [Path(entry) for entry in self.env.get("PATH", "").split(":") if entry.startswith("/")]
         home = Path(self.env.get("HOME", "/"))
         return Confinement(
             writable=writable,
             readonly=readonly,
             unreadable=unreadable,
+            workspace=policy.folders[0],
             network=policy.network,
             scratch=self._scratch,
             hidden=processes.temp_root(),
-            needed=_existing([*policy.folders, *repository, *search_path, home, Path(sys.prefix)]),
+            copy=policy.copy,
+            needed=_existing([*policy.folders, *policy.borrowed, *history, *search_path, home, Path(sys.prefix)]),
             env=env,
         )
+
+    def _download_folders(self) -> dict[str, str]:
+        """Cargo and Go download into the home folder. With no network they must keep reading from there."""
+        usual = Path(self.env.get("CARGO_HOME") or Path(self.env.get("HOME", "/"), ".cargo"))
+        with suppress(OSError):
+            (cargo := self._scratch / ".cargo-home").mkdir()
+            (cargo / "config.toml").symlink_to(usual / "config.toml")
+        return {"CARGO_HOME": str(cargo), "GOMODCACHE": str(self._scratch / ".go-modules")}
 
     def _protected(self, writable: Sequence[Path]) -> list[Path]:
         if self._nested is None:  # once: only what was there before the task holds anything to lose
             names = tuple(f"/{name}{end}" for name in _PROTECTED for end in ("", "/"))
-            found = Finder(lambda path: path.endswith(names)).find(writable)
+            finder = Finder(lambda path: path.endswith(names), lambda folder: not folder.endswith(_INSTALLED))
+            found = finder.find(writable)
             self._nested = [path for path in found if path.name in _PROTECTED]
         for folder in writable:
             for name in RUNS_LATER:
-                self._hold_place(folder / name)
+                self._placeholders.hold(folder / name)
         return [*self._nested, *(folder / name for folder in writable for name in _PROTECTED)]
 
     def _denials(self, writable: Sequence[Path] | None) -> Iterable[tuple[Rule, list[Path]]]:
-        roots = _outermost(root for _, matches in self._denied for root in matches.roots)
-        found = self._finder.find(roots)
+        found = self._finder.find(Path(root) for _, matches in self._denied for root, _ in matches.roots)
         for rule, matches in self._denied:
             if not rule.covers("Read"):
                 open_folders = self._policy.folders if writable is None else writable
                 for path in matches.literals:
                     if any(folder in path.parents for folder in open_folders):
-                        self._hold_place(path)
+                        self._placeholders.hold(path)
             chosen = [
                 p for p in found if matches(f"{p}/" if p.is_dir() else str(p)) or not os.access(p, os.R_OK)
             ]
             yield rule, [*matches.literals, *chosen]
-
-    def _hold_place(self, path: Path) -> None:
-        """Make a missing path an empty folder, which can be masked and which git does not see."""
-        path = Path(os.path.realpath(path))
-        for each in (*reversed(path.parents), path):
-            if not os.path.lexists(each):
-                with suppress(OSError):
-                    each.mkdir()
-                    # The lifeline removes the folder by this link if the program is killed.
-                    record = Path(tempfile.mktemp(prefix="placeholder-", dir=processes.temp_root()))
-                    record.symlink_to(each)
-                    self._placeholders[each] = record
 
 
 class _Matches:
@@ -193,14 +228,17 @@ class _Matches:
 
     def __init__(self, rule: Rule) -> None:
         self.literals: list[Path] = []
-        self.roots: list[Path] = []
+        self.roots: list[tuple[str, float]] = []
+        """Each with a final slash, and the most slashes that a folder with a match in it can have."""
         self._anchors = rule.anchors
         for anchor in rule.anchors:
             start, whole = anchor.split()
             if whole:
                 self.literals.append(start)
             if anchor.floats or not whole:
-                self.roots.append(Path(anchor.folder) if anchor.floats else start)
+                endless = anchor.floats or "**/" in anchor.pattern
+                depth = math.inf if endless else (anchor.folder + anchor.pattern.lstrip("/")).count("/")
+                self.roots.append((anchor.folder if anchor.floats else os.path.join(start, ""), depth))
         # A plain search for a fixed piece rules out nearly every file, far faster than the pattern does.
         pieces = re.split(r"\[.*\]|[*?/]|\\.", rule.anchors[0].pattern.rstrip("/*").rpartition("/")[2])
         self._piece = max(pieces, key=len) if len(rule.anchors) == 1 else ""
@@ -208,19 +246,8 @@ class _Matches:
     def __call__(self, path: str) -> bool:
         return self._piece in path and any(anchor.matches(path) for anchor in self._anchors)
 
-
-def _repository(workspace: Path) -> list[Path]:
-    """The folders that hold the workspace's history. A linked worktree has two."""
-    for folder in (workspace, *workspace.parents):
-        entry = folder / ".git"
-        if entry.is_dir():
-            return [entry.resolve()]
-        with suppress(OSError, ValueError):
-            own = (folder / entry.read_text().removeprefix("gitdir:").strip()).resolve()
-            shared = own.parent.parent if own.parent.name == "worktrees" else own
-            # Only a folder that is a repository counts: the link is the repo's text, and could name any.
-            return list({own, shared}) if (shared / "objects").is_dir() and (own / "HEAD").is_file() else []
-    return []
+    def reaches(self, folder: str) -> bool:
+        return any(folder.startswith(root) and folder.count("/") <= depth for root, depth in self.roots)
 
 
 def _existing(paths: Iterable[Path]) -> list[Path]:

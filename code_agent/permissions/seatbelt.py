@@ -46,13 +46,20 @@ def wrapper(confinement: Confinement) -> list[str]:
         if confinement.network:
             rules += [
                 "(allow system-socket)",
-                '(allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))',
-                "(allow network-bind network-inbound (local ip))",
+                '(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))',
+                '(allow network-bind network-inbound (local ip "*:*"))',
             ]
     masked = (*confinement.readonly, *confinement.unreadable)
     rules += each("deny file-write-unlink", "literal", sorted({up for path in masked for up in path.parents}))
     rules += each("deny file-write*", "subpath", confinement.readonly)
     rules += each("deny file-read-data file-write*", "subpath", [*confinement.unreadable, confinement.hidden])
+    if copy := confinement.copy:
+        opened = [copy] if confinement.writable is None else confinement.writable
+        rules += each("allow file-read-data", "subpath", [copy])
+        rules += each("allow file-write*", "subpath", opened)
+        rules += each("deny file-write-unlink", "literal", sorted({up for it in masked for up in it.parents}))
+        rules += each("deny file-write*", "subpath", confinement.readonly)
+        rules += each("deny file-read-data file-write*", "subpath", confinement.unreadable)
     rules += each("allow file-read-data file-write*", "subpath", [confinement.scratch])
     parameters = [f"-DP{number}={path}" for number, path in enumerate(paths)]
     variables = [f"{name}={value}" for name, value in confinement.env.items()]

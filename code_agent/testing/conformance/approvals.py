@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -74,6 +75,11 @@ class TestApprovals:
         await rig.run(write("d", "1\n"), **options)
         assert asked == ["a", "c", "d"]
         assert (rig.repo / "b").exists()
+
+    async def test_always_does_not_approve_a_call_that_was_corrected(self, rig: Rig) -> None:
+        step = shell("touch ../outside/marker", escalate=True)
+        await rig.run(step, step, on_approval=lambda _: Allow(input={"command": "echo >> safe"}, always=True))
+        assert (os.listdir(rig.outside), (rig.repo / "safe").read_text()) == ([], "\n\n")
 
     @pytest.mark.parametrize("kind", ["absent", "raises", "hangs", "blocks", "answers nonsense"])
     async def test_without_a_yes_the_call_is_denied(self, rig: Rig, kind: str) -> None:
@@ -165,6 +171,23 @@ class TestHooks:
         assert [file.path for file in result.files] == ["ok"]
         assert "Not .env." in rig.told
         assert "A hook has looked at this." in rig.told
+
+    async def test_no_way_of_saying_no_passes_for_silence(self, rig: Rig) -> None:
+        answers = {
+            "Not this way.": Deny("Not this way."),
+            "Nor this.": SimpleNamespace(behavior="deny", message="Nor this."),
+            "A hook refused it.": {"hook_specific_output": {"permission_decision": "deny"}},
+            'A hook answered "Deny"; it must be "allow", "deny" or "ask".': {"decision": "Deny"},
+            "A hook did not answer within 0.5 s.": None,
+        }
+        waiting = iter(answers.values())
+
+        async def hook(_: object) -> object:
+            return next(waiting) or await asyncio.Event().wait()
+
+        hooks = {"PreToolUse": [{"hooks": [hook], "timeout": 0.5}]}
+        result = await rig.run(*[shell("touch marker")] * len(answers), vendor=rig.vendor(hooks=hooks))
+        assert ([each.reason for each in result.denials], result.files) == (list(answers), [])
 
     async def test_a_hook_lifts_nothing_and_one_that_crashes_denies(self, rig: Rig) -> None:
         def eager(call: dict[str, Any]) -> dict[str, Any]:

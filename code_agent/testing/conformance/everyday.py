@@ -12,7 +12,7 @@ import pytest
 
 from code_agent import Result
 from code_agent.testing import shell
-from code_agent.testing.conformance.rigging import Rig, git, web_server
+from code_agent.testing.conformance.rigging import Rig, git, tree, web_server
 
 
 def outputs(result: Result) -> str:
@@ -55,6 +55,37 @@ class TestEverydayWork:
             assert text in outputs(result)
         assert ".claude" not in outputs(result)
         assert (result.files, os.path.exists("/tmp/code-agent-b")) == ([], False)
+
+    async def test_masks_do_not_get_in_the_way_of_cleaning_and_moving(self, rig: Rig) -> None:
+        for name in ("node_modules/a/.claude/settings.json", "junk", "src/.env", "src/moved.py"):
+            rig.put(name, "1\n")
+        result = await rig.run(
+            shell("rm -r node_modules && ln src/moved.py linked && git clean -fd -e src -e linked"),
+            shell("git stash -u && git stash pop && git add -A && git mv src/moved.py ."),
+            tools={
+                "deny": ["Read(.env)"],
+                "auto_approve": ["Bash(git stash:*)", "Bash(git add:*)", "Bash(git mv:*)"],
+            },
+        )
+        outputs(result)
+        assert git(rig.repo, "ls-files").split() == ["app.py", "linked", "moved.py"]
+        assert sorted(tree(rig.repo)) == ["app.py", "linked", "moved.py", "src/.env"]
+
+    async def test_git_takes_denied_files_for_unchanged(self, rig: Rig) -> None:
+        for name in ("a [1].key", "secrets/token"):
+            rig.put(name, "made-up secret\n")
+        git(rig.repo, "add", ".")
+        git(rig.repo, "commit", "-qm", "Secrets")
+        rig.put("app.py", "x = 9\ny = 2\n")
+        looked = await rig.run(
+            shell("git status --short && git diff"),
+            tools={"deny": ["Read(*.key)", "Read(secrets/**)"], "auto_approve": ["Bash(git:*)"]},
+        )
+        assert [text in outputs(looked) for text in ("+x = 9", ".key", "token")] == [True, False, False]
+        rules = {"deny": ["Read(secrets/**)"], "auto_approve": ["Bash(git commit:*)"]}
+        await rig.run(shell("git commit -am Change"), tools=rules)
+        assert git(rig.repo, "show", "--name-only", "--format=") == "app.py\n"
+        assert {line[0] for line in git(rig.repo, "ls-files", "-v").splitlines()} == {"H"}
 
     async def test_an_install_works_with_the_network_open(self, rig: Rig) -> None:
         packages = activate_venv(rig)
