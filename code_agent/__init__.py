@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     )
     from code_agent.images import Image
     from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
-    from code_agent.result import Denial, Result, ToolCall, Usage
+    from code_agent.racing import Entry, Standings, race
+    from code_agent.result import Check, Denial, Result, ToolCall, Usage
     from code_agent.sessions.records import Message, Session
     from code_agent.sessions.sqlite import SQLiteStore
     from code_agent.sessions.store import FunctionStore, MemoryStore, Store
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from code_agent.tools.tool import Tool, ToolContext, ToolOutput
     from code_agent.workspace.changes import FileChange, Hunk
     from code_agent_claude import ClaudeCodeAgent
+    from code_agent_claude.dropin import query
     from code_agent_codex import CodexAgent
     from code_agent_native import NativeAgent, register_provider
 
@@ -51,7 +53,8 @@ _HOMES = {
     "StatusEvent Todo TodoEvent TokenEvent ToolCallEvent ToolResultEvent event_json",
     "code_agent.images": "Image",
     "code_agent.permissions.calls": "Allow ApprovalRequest Deny",
-    "code_agent.result": "Denial Result ToolCall Usage",
+    "code_agent.racing": "Entry Standings race",
+    "code_agent.result": "Check Denial Result ToolCall Usage",
     "code_agent.sessions.records": "Message Session",
     "code_agent.sessions.sqlite": "SQLiteStore",
     "code_agent.sessions.store": "FunctionStore MemoryStore Store",
@@ -61,6 +64,7 @@ _HOMES = {
     "code_agent.tools.tool": "Tool ToolContext ToolOutput",
     "code_agent.workspace.changes": "FileChange Hunk",
     "code_agent_claude": "ClaudeCodeAgent",
+    "code_agent_claude.dropin": "query",
     "code_agent_codex": "CodexAgent",
     "code_agent_native": "register_provider NativeAgent",
 }
@@ -71,6 +75,7 @@ __all__ = [
     "Allow",
     "ApprovalRequest",
     "Capabilities",
+    "Check",
     "ClaudeCodeAgent",
     "CodeAgentError",
     "CodexAgent",
@@ -81,6 +86,7 @@ __all__ = [
     "Deny",
     "DiffEvent",
     "ElicitationRequest",
+    "Entry",
     "ErrorEvent",
     "Event",
     "FileChange",
@@ -96,6 +102,7 @@ __all__ = [
     "Result",
     "SQLiteStore",
     "Session",
+    "Standings",
     "StatusEvent",
     "Store",
     "Task",
@@ -114,7 +121,9 @@ __all__ = [
     "createAgent",
     "create_agent",
     "event_json",
+    "query",
     "register_provider",
+    "race",
     "tool",
 ]
 

@@ -36,6 +36,8 @@ class Capabilities:
     """Its section of the `vendor` option."""
     packages: tuple[str, ...] = ()
     """The distributions that it runs on, for `code-agent doctor`."""
+    arguments: tuple[str, ...] = ()
+    """What its constructor takes besides the run options, for `code-agent schema`."""
     refuses: frozenset[str] = frozenset()
     """The options that it cannot honour. Giving one raises UnsupportedError."""
     model_objects: bool = False
@@ -147,6 +149,9 @@ class Host(Protocol):
     def spent(self, step: Step) -> None:
         """Report a model request's usage, once; for a reply that broke off, after `retrying`."""
 
+    def stderr(self, line: str) -> None:
+        """Report a line of the vendor's standard error, without its newline."""
+
     async def decide(self, call: Call) -> Decision:
         """Judge a call of the vendor's own before it runs. Never raises; may wait long for a person."""
 
@@ -217,6 +222,10 @@ class Adapter(ABC):
         The core refuses them unless the policy would let every call of the tool run.
         """
         return {}
+
+    def provider(self, options: Options) -> str:
+        """Who serves the model, as OpenTelemetry's `gen_ai.provider.name`."""
+        return self.capabilities.vendor
 
     def sees_images(self, options: Options) -> bool:
         """Whether a prompt may hold pictures."""

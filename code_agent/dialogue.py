@@ -36,6 +36,8 @@ class Dialogue:
         self._legs = iter(run.plan.legs)
         self.leg = next(self._legs)
         self.link: Link | None = None
+        self.prompted = False
+        """Whether the session has a prompt of this task's."""
         self._host: TaskHost | None = None
         self._earlier_text = ""
         self._preface = ""
@@ -59,9 +61,10 @@ class Dialogue:
             return
         turns = aiter(prompt)
         while True:
-            with run.limits.waiting():
-                turn = await anext(turns, None)
-            if turn is None:
+            try:
+                with run.limits.waiting(), run.inside():
+                    turn = await anext(turns)
+            except StopAsyncIteration:
                 break
             try:
                 parts = await asyncio.to_thread(run.plan.parts, turn)
@@ -77,7 +80,7 @@ class Dialogue:
             if not self._listening or self._run.ended.is_set():
                 raise CodeAgentError("The task has ended; resume its session to say more.")
             if self.link and self._host and await self.link.steer(text):
-                self._host.record_text()
+                self._host.steered()
                 self._run.recorder.user([text])
             else:
                 self._sent.append(text)
@@ -136,15 +139,20 @@ class Dialogue:
         known = len(history)
         journal = await self._stored_journal() if self.link is None else None
         run.recorder.user(parts)
-        asked = len(history)
+        asked, self.prompted = len(history), True
         while True:
             if error := run.limits.reached():
                 raise error
             try:
                 link = self.link or await self._connect(known, journal)
+                if self._sent:  # while the task was queued, connecting or between turns
+                    run.recorder.user(self._sent)
+                    parts, self._sent, asked = [*parts, *self._sent], [], asked + 1
                 preface, self._preface = self._preface, ""
                 assert self._host
                 self._host.begin_turn()
+                if run.trace:
+                    run.trace.turn(parts)
                 await link.turn([preface, *parts] if preface else parts)
                 self._host.record_text()
                 return
@@ -188,7 +196,11 @@ class Dialogue:
             if link is None and journal is None:
                 link = spares.take(leg.adapter, describe)
             run.settle(link.site if link else Site())
-            if not past and spares.seen_before(run.plan.policy.folders[0]) and not run.equipment.live:
+            if (
+                not (past or run.worktree)
+                and spares.seen_before(run.plan.repo_path)
+                and not run.equipment.live
+            ):
                 self._spare = asyncio.get_running_loop().call_later(SPARE_DELAY, self._open_spare)
         self._waited = link is not None
         if link is None:

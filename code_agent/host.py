@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,8 @@ from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 if TYPE_CHECKING:
     from code_agent.run import Run
 
-log = logging.getLogger("code_agent")
+_PAUSES = ("retrying", "compacting")
+"""Phases whose end no vendor reports. They are over when the model speaks."""
 
 
 @dataclass(slots=True)
@@ -54,8 +55,8 @@ class TaskHost:
         self._closed = False
         self._recorded = 0
         """How many pieces of the current message the session has."""
-        self._called = False
-        """Whether the reply that is not reported yet had calls."""
+        self._goes_on = False
+        """Whether another request follows the reply that is not reported yet, for calls or steering."""
         self._said_this_turn = False
         self._all_ended = asyncio.Event()
         self.heard = False
@@ -74,6 +75,10 @@ class TaskHost:
     def begin_turn(self) -> None:
         self._said_this_turn = False
 
+    def steered(self) -> None:
+        self.record_text()
+        self._goes_on = True
+
     def record_text(self) -> None:
         """Keep in the session what the model has said so far."""
         if self._parent is None and (pieces := self._message[self._recorded :]):
@@ -90,6 +95,8 @@ class TaskHost:
         if self._closed:
             return
         event.parent_call_id, self.heard = self._parent, True
+        if self._run.stream.phase in _PAUSES and event.type in ("token", "reasoning", "tool_call"):
+            self._run.stream.push(StatusEvent(phase="running", parent_call_id=self._parent))
         if event.type == "token" or event.type == "reasoning":
             if not event.content.isascii():
                 event.content = event.content.encode(errors="replace").decode()
@@ -115,8 +122,16 @@ class TaskHost:
         self._report_step(now=True)
         self.record_text()
         self._run.meter.add(step)
+        self._run.log.debug(
+            "Step on %s: %d tokens in, %d out.", step.model, step.input_tokens, step.output_tokens
+        )
+        if self._run.trace:
+            self._run.trace.step(step, self._parent)
         self._unreported = step
         self._report_step()
+
+    def stderr(self, line: str) -> None:
+        self._run.log.stderr(line)
 
     async def decide(self, call: Call) -> Decision:
         run = self._run
@@ -136,6 +151,8 @@ class TaskHost:
             with run.inside():
                 permit = await run.gate.admit(call, read_only=self._reads_only(call))
             entry.call = permit.call
+            why = f"approved, since {', and '.join(permit.asked)}" if permit.asked else "no approval needed"
+            run.log.debug("Call %s is allowed in %s mode: %s.", call.id, run.plan.policy.mode, why)
             wrapper = await self._clear_the_way(entry, permit.reach)
         except Refusal as refusal:
             reason = f"Permission denied for {call.name}. {refusal.reason}"
@@ -212,12 +229,12 @@ class TaskHost:
             exits=run.tool_exits,
         )
         try:
-            with run.inside():
+            with run.inside(), run.trace.running(call_id, self._parent) if run.trace else nullcontext():
                 output = await tool.run(decision.input, context)
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
-            log.debug("The tool %s raised.", tool.name, exc_info=True)
+            run.log.debug("The tool %s raised.", tool.name, error=error)
             output = ToolOutput(f"{type(error).__name__}: {error}", is_error=True)
         # Reads that run together report in the order given, whichever ends first.
         for ended in earlier:
@@ -232,7 +249,7 @@ class TaskHost:
                 self._run.reporter.behind = True
             self._end(entry, ToolOutput("Interrupted before it ended.", is_error=True))
         self.record_text()
-        self._called = False
+        self._goes_on = False
         self._report_step(now=True)
         self._closed = True
 
@@ -295,7 +312,7 @@ class TaskHost:
 
     def _begin(self, call: Call) -> _Open:
         self.record_text()
-        self._called, self._said_this_turn = True, False
+        self._goes_on, self._said_this_turn = True, False
         self._ended.discard(call.id)
         self._open[call.id] = entry = _Open(call)
         self.emit(
@@ -344,9 +361,8 @@ class TaskHost:
             self._run.stream.push_when(
                 self._run.meter.ready(), lambda: self._run.meter.metrics(step, self._parent)
             )
-            # A reply with calls is followed by another request; one without may be the last.
-            called, self._called = self._called, False
-            if called and (error := self._run.limits.reached()):
+            goes_on, self._goes_on = self._goes_on, False
+            if goes_on and (error := self._run.limits.reached()):
                 self._run.stop(error)
 
 

@@ -61,6 +61,11 @@ class Link:
     def alive(self) -> bool:
         return not self._owner.done() and not self._owner.cancelling()
 
+    @property
+    def ended(self) -> asyncio.Future[None]:
+        """Done when the connection has closed, for whatever reason."""
+        return self._owner
+
     def attach(self, host: Host | None) -> None:
         """Send what the vendor reports to this host. Its callbacks see the current context variables."""
         self._host, self.spoke = host, False
@@ -132,6 +137,10 @@ class Link:
     def spent(self, step: Step) -> None:
         if self._host:
             self._host.spent(step)
+
+    def stderr(self, line: str) -> None:
+        if self._host:
+            self._host.stderr(line)
 
     def rejected(self, call: Call, message: str) -> None:
         if self._host:

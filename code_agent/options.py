@@ -70,6 +70,16 @@ def _named(path: object) -> object:
     return path
 
 
+def _path_text(path: object) -> object:
+    return str(path) if isinstance(path, Path) else _named(path)
+
+
+def _command(command: str) -> str:
+    if not command.strip() or "\0" in command:  # an empty check would pass anything
+        raise ValueError("it must be a command, with no NUL")
+    return command
+
+
 Folder = Annotated[Path, BeforeValidator(_named)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 
@@ -111,6 +121,10 @@ class Options(Section):
 
     repo_path: Folder = Path()
     additional_directories: list[Folder] = []
+    isolation: Literal["none", "worktree"] = "none"
+    include_ignored: list[Annotated[str, BeforeValidator(_path_text)]] = []
+    check: Annotated[str, AfterValidator(_command)] | None = None
+    check_timeout: PositiveFloat = 600
     env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
 
     model: Annotated[Any, AfterValidator(_model)] = None
@@ -151,6 +165,9 @@ class Options(Section):
     vendor: dict[str, dict[str, Any]] = {}
 
     on_event: Callable[..., Any] | None = None
+    on_stderr: Callable[..., Any] | None = None
+    debug: bool = False
+    trace_content: bool = False
 
 
 _NESTED: dict[str, type[Section]] = {
@@ -184,16 +201,21 @@ def _explain(problems: "list[ErrorDetails]") -> ConfigError:
     *parents, last = (_SNAKE.get(str(part), str(part)) for part in problem["loc"])
     parents = [part for part in parents if part not in _BRANCHES]
     if problem["type"] == "extra_forbidden":
-        section = next((_NESTED[part] for part in reversed(parents) if part in _NESTED), Options)
+        section = Server if parents[:2] == ["mcp", "servers"] else _NESTED.get("".join(parents[:1]), Options)
         if last in section.model_fields:
             return ConfigError(f'The option "{last}" is given twice, also as "{to_camel(last)}"; keep one.')
         return unknown("option", last, section.model_fields, ".".join(parents))
     name = ".".join(parents if last in _BRANCHES else [*parents, last])
     if problem["type"] == "literal_error":
         return unknown(name, str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
+    if problem["type"] == "model_type" and (kind := _BY_NAME.get(problem["ctx"]["class_name"])):
+        return ConfigError(
+            f"The option {name} must be a mapping with keys among {', '.join(kind.model_fields)}."
+        )
     return ConfigError(f"The option {name} is not valid: {problem['msg'].removeprefix('Value error, ')}.")
 
 
 _SECTIONS: list[type[Section]] = [Options, *_NESTED.values()]
 _SNAKE = {to_camel(name): name for section in _SECTIONS for name in section.model_fields}
-_BRANCHES = {"str", *(section.__name__ for section in _NESTED.values())}
+_BY_NAME = {section.__name__: section for section in _NESTED.values()}
+_BRANCHES = {"str", *_BY_NAME}

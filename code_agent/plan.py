@@ -9,6 +9,7 @@ from pathlib import Path
 from code_agent.adapter import Adapter, Credentials, Overrides, Step
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.images import Image
+from code_agent.isolation import plan_mirror
 from code_agent.levels import Merged, merge, one_policy
 from code_agent.meter import load_prices, price
 from code_agent.options import Options
@@ -20,6 +21,7 @@ from code_agent.prompts import Parts, Prompt, Turn, parts_of
 from code_agent.tools import builtin
 from code_agent.tools.output import Shape
 from code_agent.tools.tool import Tool
+from code_agent.workspace.mirror import Mirror
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class Leg:
     options: Options
     overrides: Overrides
     credentials: Credentials
+    provider: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +50,13 @@ class Plan:
     keys: list[str]
     """The model keys, which nothing may show."""
     can_write: bool
+    mirror: Mirror | None = None
+    """Where an isolated task works."""
+
+    @property
+    def repo_path(self) -> Path:
+        """The user's folder, which is the workspace unless the task is isolated."""
+        return self.mirror.origin if self.mirror else self.policy.folders[0]
 
     @property
     def options(self) -> Options:
@@ -55,6 +65,12 @@ class Plan:
     @property
     def overrides(self) -> Overrides:
         return self.merged.overrides
+
+    def conceal(self, text: str) -> str:
+        """The text without any model's key, and safe to encode."""
+        for key in self.keys:
+            text = text.replace(key, "[key]")
+        return text if text.isascii() else text.encode(errors="replace").decode()
 
     def parts(self, turn: Turn) -> Parts:
         """One turn, checked for every adapter. It blocks."""
@@ -74,6 +90,8 @@ def make_plan(
     names = [tool.name for tool in own] + [f"{server.id}.*" for server in merged.servers]
     names += MCP_RESOURCES if merged.servers else ()
     policy = Policy(options.permission_mode, merged.rules, folders, network=options.network, custom=names)
+    if mirror := plan_mirror(options, folders[0]):
+        policy.isolate(mirror.root)
     _check_subagents(options, names)
     shape = None if options.output_schema is None else Shape(options.output_schema)
     legs = [_leg(*pair, options, alternatives) for pair in zip(adapters, each_merged, strict=True)]
@@ -108,6 +126,7 @@ def make_plan(
         wrap=wrap,
         tools=tools,
         shape=shape,
+        mirror=mirror,
         keys=[key for leg in legs if len(key := leg.credentials.api_key or "") >= MIN_KEY_LENGTH],
         can_write=options.trust_repo
         or bool(may_write and (merged.servers or any(map(policy.offers, writers)))),
@@ -135,7 +154,7 @@ def _leg(adapter: Adapter, merged: Merged, shared: Options, alternatives: str) -
                     f"The price of {choice.model or billed} is unknown, so max_cost_usd cannot hold; "
                     "use max_total_tokens."
                 )
-    return Leg(adapter, options, merged.overrides, credentials)
+    return Leg(adapter, options, merged.overrides, credentials, adapter.provider(options))
 
 
 def _parts(turn: Turn, legs: Sequence[Leg]) -> Parts:
@@ -188,11 +207,16 @@ def _sandbox(policy: Policy, options: Options, can_ask: bool) -> Wrap | None:
     wanted = policy.mode != "permissive" and options.sandbox == "auto"
     if not wanted:
         policy.sandboxed = "external"
-    if not policy.offers("Bash") or not (wanted or policy.path_denials):
+    if not (policy.offers("Bash") or options.check) or not (wanted or policy.path_denials):
         return None
     support = sandbox_support()
     if support.wrap:
         return support.wrap
+    if options.check and not policy.path_denials:
+        raise UnsupportedError(
+            f"The check would run the model's code with no sandbox: {support.detail} "
+            'Or pass sandbox="external" if this container is the boundary.'
+        )
     if policy.path_denials:
         raise UnsupportedError(
             f"The rule {policy.path_denials[0].text} cannot bind commands with no sandbox: {support.detail} "

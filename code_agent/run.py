@@ -1,11 +1,11 @@
 """How one task runs, from its checked plan to its Result."""
 
 import asyncio
-import logging
 import threading
 import time
-from collections.abc import Awaitable
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
+import traceback
+from collections.abc import Awaitable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from typing import Any
 
 from code_agent import processes
@@ -15,23 +15,26 @@ from code_agent.equipment import Equipment, equip
 from code_agent.errors import TaskError
 from code_agent.events import ErrorEvent, Event, MetricEvent, Outcome, StatusEvent
 from code_agent.host import TaskHost
+from code_agent.isolation import run_check, take_copy
 from code_agent.limits import Limits
 from code_agent.link import Link, Site
+from code_agent.logs import TaskLog
 from code_agent.meter import Meter
 from code_agent.permissions.gate import Gate
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.plan import Plan
-from code_agent.result import Denial, Result, ToolCall
+from code_agent.result import Check, Delivery, Denial, Result, ToolCall
+from code_agent.sessions.catalog import Sessions
 from code_agent.sessions.recorder import Recorder
 from code_agent.setups import Setups
 from code_agent.stream import EventStream
 from code_agent.tools.output import Output
+from code_agent.tracing import start_trace
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.reporter import Reporter
 from code_agent.workspace.tracker import Tracker
 from code_agent.workspace.turns import Turn
-
-log = logging.getLogger("code_agent")
+from code_agent.workspace.worktree import Worktree
 
 
 class Run:
@@ -42,6 +45,7 @@ class Run:
 
     setups: Setups
     sandbox: Sandbox
+    sessions: Sessions
 
     def __init__(self, task_id: str, plan: Plan, recorder: Recorder, equipment: Equipment) -> None:
         self.task_id, self.plan, self.recorder, self.equipment = task_id, plan, recorder, equipment
@@ -65,14 +69,24 @@ class Run:
         self.denials: list[Denial] = []
         self.tool_state: dict[str, Any] = {}
         self.tool_exits = AsyncExitStack()
+        self.callers: set[asyncio.Task[Any] | None] = set()
+        """The asyncio tasks that are in the caller's code on this task's behalf."""
         self.ended = threading.Event()
         self.error: TaskError | None = None
-        self._turn = Turn(plan.policy.folders if plan.can_write else ())
+        self.worktree = Worktree(plan.mirror, plan.options.include_ignored) if plan.mirror else None
+        self._check: Check | None = None
+        self._checking: asyncio.Task[Check] | None = None
+        self._stopped = False
+        self._turn = Turn(plan.policy.folders if plan.can_write and not plan.mirror else ())
         self._held = ExitStack()
         self._held.callback(self._turn.release)
         self._started = time.monotonic()
+        self._cut_short = False
         self._seconds_to_token: float | None = None
         recorder.on_error = self.stop
+        self.log = TaskLog(task_id, plan.options, self.conceal)
+        self.trace = start_trace(self)
+        self.stream.observers += [each.event for each in (self.log.enabled and self.log, self.trace) if each]
         self._work = asyncio.create_task(self._converse())
 
     async def result(self) -> Result:
@@ -87,10 +101,28 @@ class Run:
             self._fail(raised)
         with self._held:
             changes = await self._tidy(completed=not (cancelled or self.error))
-        return self._conclude("failed" if self.error else "cancelled" if cancelled else "completed", changes)
+            if self.worktree:
+                cancelled = await self._leave_the_copy(self.worktree, changes, cancelled=cancelled)
+        cancelled |= self._cut_short
+        result = self._conclude(
+            "failed" if self.error else "cancelled" if cancelled else "completed", changes
+        )
+        self.log.debug(
+            "Task %s after %.2f s: %d files changed, %s.",
+            result.status,
+            result.duration_s,
+            len(result.files),
+            result.usage,
+        )
+        if self.trace:
+            self.trace.end(result)
+        return result
 
     def stop(self, error: TaskError | None = None) -> None:
         """Cancel the task, or fail it with `error`. The first reason stands."""
+        self._stopped = True
+        if self._checking and not self._checking.cancelling():
+            self._checking.cancel()
         if not self._work.done() and not self._work.cancelling():
             self.error = error
             self.ended.set()
@@ -111,6 +143,8 @@ class Run:
         """One turn on a further connection of the current adapter. Returns its last message."""
         assert self.site
         host = TaskHost(self, setup.tools, call_id)
+        if self.trace:
+            self.trace.sub_agent(call_id)
         self.links.add(link := Link(self.dialogue.leg.adapter, setup, self.site))
         link.attach(host)
         try:
@@ -135,24 +169,40 @@ class Run:
             ErrorEvent(code=error.code, message=self.conceal(error.message), retryable=error.retryable)
         )
 
-    def inside(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def inside(self) -> Iterator[None]:
         """Marks the caller's code as running on this task's behalf, so that it cannot wait for it."""
-        return self._turn.inside()
+        self.callers.add(current := asyncio.current_task())
+        try:
+            with self._turn.inside():
+                yield
+        finally:
+            self.callers.discard(current)
 
     def conceal(self, text: str) -> str:
-        """The text without any model's key, and safe to encode."""
-        for key in self.plan.keys:
-            text = text.replace(key, "[key]")
-        return text if text.isascii() else text.encode(errors="replace").decode()
+        return self.plan.conceal(text)
 
     def note_token(self) -> None:
         if self._seconds_to_token is None:
             self._seconds_to_token = time.monotonic() - self._started
 
-    async def _converse(self) -> None:
-        await self._wait_in_line()
+    def begin(self) -> None:
+        """Note that the wait in line is over."""
         self._started = time.monotonic()
         self.stream.push(StatusEvent(phase="starting"))
+
+    async def _converse(self) -> None:
+        leg, policy = self.dialogue.leg, self.plan.policy
+        self.log.debug(
+            "Task starts on %s (%s) in %s, %s mode, session %s, credentials from %s.",
+            *(leg.adapter.name, leg.options.model or "its default model", policy.folders[0], policy.mode),
+            *(self.recorder.session_id, leg.credentials.source),
+        )
+        if self.worktree:
+            await take_copy(self, self._held, nested=self._turn.nested)
+        else:
+            await self._wait_in_line()
+            self.begin()
         with self.limits.running():
             self.setups = await equip(self.plan, self.equipment, self.tool_exits, self)
             await self.dialogue.have()
@@ -176,47 +226,76 @@ class Run:
         for link in self.links - {kept}:
             await self._attempt(link.close())
         self.dialogue.close_host()
+        await self._attempt(self.log.aclose())
         await self._attempt(self.tool_exits.aclose())
         if self.site:
             if self.sandbox.unconfined:
                 await self._attempt(asyncio.to_thread(processes.kill_strays, self.site.marker))
-            self.sandbox.leave()
+            self.sandbox.close()
         if self.reporter:
             changes = await self._attempt(self.reporter.close(self.report)) or changes
+        if changes.patch and (mirror := self.plan.mirror):
+            changes = await asyncio.to_thread(mirror.homeward, changes, self.plan.policy.unreadable)
         if changes.patch:
-            self.recorder.patch(changes.patch, self.plan.policy.folders[0])
+            self.recorder.patch(changes.patch, None if self.worktree else self.plan.repo_path)
         await self._attempt(self.dialogue.save())
         await self._attempt(self.recorder.aclose())
-        if kept:
+        if kept and not self._cut_short:
             self.equipment.spares.put(kept, after=self.task_id)
-        elif self.site:
+        elif self.site and not self.worktree:
+            if kept:
+                await self._attempt(kept.close())
             await self._attempt(self.site.remove())
         if self.meter.steps:
             await self._attempt(self.meter.ready())
             self.stream.flush()
         return changes
 
+    async def _leave_the_copy(self, worktree: Worktree, changes: Changes, *, cancelled: bool) -> bool:
+        """Run the check, now that the patch is made, and delete the copy. Whether the task was cancelled."""
+        if self.plan.options.check and self.site and not cancelled and (changes.patch or not self.error):
+            self._checking = asyncio.create_task(run_check(self))
+            if self._stopped and not self.error:
+                self._checking.cancel()
+            try:
+                self._check = await self._checking
+            except asyncio.CancelledError:
+                cancelled = True
+            except Exception as error:
+                self._fail(error)
+        if self.site:
+            await self._attempt(self.site.remove())
+        await self._attempt(worktree.remove())
+        return cancelled
+
     async def _attempt(self, work: Awaitable[Any]) -> Any:
         try:
             return await work
-        except (Exception, asyncio.CancelledError) as error:
+        except asyncio.CancelledError:
+            self._cut_short = True  # by a closing event loop
+        except Exception as error:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if not isinstance(error, TaskError):
-            log.debug("The task %s failed unexpectedly.", self.task_id, exc_info=error)
+            self.log.debug("The task failed unexpectedly.", error=error)
             cause, error = error, TaskError("internal", f"{type(error).__name__}: {error}")
             error.__cause__ = cause
         self.error = self.error or error
 
+    def _public(self, error: TaskError) -> TaskError:
+        """A copy for the Result. The original's frames and causes hold the keys, and all of this run."""
+        copy = TaskError(error.code, self.conceal(error.message))
+        if error.code == "internal" and error.__cause__:
+            copy.add_note(self.conceal("".join(traceback.format_exception(error.__cause__))))
+        return copy
+
     def _conclude(self, status: Outcome, changes: Changes) -> Result:
-        error, push = self.error, self.stream.push
+        error, push = self._public(self.error) if self.error else None, self.stream.push
         duration = time.monotonic() - self._started
         if error:
-            if (message := self.conceal(error.message)) != error.message:
-                error = TaskError(error.code, message)
             self.warn(error)
         if self._seconds_to_token is not None:
             push(MetricEvent(name="time_to_first_token", value=self._seconds_to_token, unit="s"))
@@ -228,7 +307,7 @@ class Run:
             task_id=self.task_id,
             session_id=self.recorder.session_id,
             adapter=self.dialogue.leg.adapter.name,
-            repo_path=self.plan.policy.folders[0],
+            repo_path=self.plan.repo_path,
             status=status,
             text=self.dialogue.text,
             output=self.output.value if self.output and status == "completed" else None,
@@ -240,4 +319,6 @@ class Run:
             todos=next((event.todos for event in plans if event.parent_call_id is None), []),
             usage=self.meter.usage(),
             duration_s=duration,
+            check=self._check,
+            _delivery=Delivery(self.sessions) if self.worktree else None,
         )

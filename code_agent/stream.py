@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
 
 from code_agent.events import Event, Phase
 
@@ -15,8 +16,10 @@ class EventStream:
         self._task_id = task_id
         self.events: list[Event] = []
         self.phase: Phase = "starting"
+        self.observers: list[Callable[[Event], None]] = []
+        """Told of each event at once, also of one that must wait to be published."""
         self._closed = False
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: deque[asyncio.Future[None]] = deque()
         self._backlog: deque[Event | tuple[asyncio.Future[None], Callable[[], Iterable[Event]]]] = deque()
 
     def __aiter__(self) -> AsyncIterator[Event]:
@@ -28,11 +31,14 @@ class EventStream:
             if self._closed:
                 return False
             self._waiters.append(waiter := asyncio.get_running_loop().create_future())
-            await waiter
+            if len(self.events) <= count and not self._closed:  # the task may be in another thread
+                await waiter
         return True
 
     def push(self, event: Event) -> None:
         event.time = time.time()
+        for observer in self.observers:
+            observer(event)
         if event.type == "status" and not self._closed:
             self.phase = event.phase
         if self._backlog:
@@ -72,10 +78,19 @@ class EventStream:
             self._wake()
 
     def _wake(self) -> None:
-        waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        here = asyncio.get_running_loop()
+        for _ in range(len(self._waiters)):
+            waiter = self._waiters.popleft()
+            if (loop := waiter.get_loop()) is here:
+                _release(waiter)
+            else:
+                with suppress(RuntimeError):  # the reader's loop has closed
+                    loop.call_soon_threadsafe(_release, waiter)
+
+
+def _release(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 class _Reader:

@@ -28,14 +28,16 @@ from code_agent_claude.overrides import translate
 LOGIN = "Claude Code login"
 BEARER = "ANTHROPIC_AUTH_TOKEN"
 OAUTH = "CLAUDE_CODE_OAUTH_TOKEN"
-_ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
+ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
 
 class ClaudeCodeAgent(Adapter):
     """Runs each task in a Claude Code process of its own."""
 
     name = "claude"
-    capabilities = Capabilities(vendor="anthropic", packages=("claude-agent-sdk",), resumes=True)
+    capabilities = Capabilities(
+        vendor="anthropic", packages=("claude-agent-sdk",), arguments=("binary",), resumes=True
+    )
 
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
         """`binary` is the path of a Claude Code executable to use in place of the SDK's."""
@@ -64,7 +66,7 @@ class ClaudeCodeAgent(Adapter):
     def priced_as(self, options: Options) -> str | None:
         # Claude Code resolves an alias, and takes "[1m]" as a request for the long context window.
         model = (options.model or "default").lower().removesuffix("[1m]")
-        return None if model in _ALIASES else model
+        return None if model in ALIASES else model
 
     def check(self, options: Options) -> None:
         import_module("code_agent_claude.connection")

@@ -55,7 +55,7 @@ class Conversation:
         self._gate = Gate(setup, host, queue, journal, self._fail)
         options = replace(prepare(program, setup, journal.session), **self._gate.options())
         env = environment(setup, os.environ)
-        self._process = Process(options, env, setup, self._receive, self._repeating, self._fail)
+        self._process = Process(options, env, setup, self._receive, self._repeating, self._fail, host.stderr)
         self._client = ClaudeSDKClient(options, self._process)
         self._can_refresh = setup.credentials.source == LOGIN
         self._failed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()

@@ -38,9 +38,10 @@ class Process(Transport):
         receive: Callable[[dict[str, Any]], Awaitable[None]],
         repeating: Callable[[int | None, str], None],
         fail: Callable[[Exception], None],
+        stderr: Callable[[str], None],
     ) -> None:
         """`repeating` hears of a failed request that Claude Code may send again at once, and not say so."""
-        self._repeating = repeating
+        self._repeating, self._stderr = repeating, stderr
         self._options, self._env, self._setup, self._receive, self._fail = options, env, setup, receive, fail
         self._process: asyncio.subprocess.Process | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -152,6 +153,7 @@ class Process(Transport):
                     self._repeating(int(found[1]), _message(found[2]))
             elif _LAST_RESORT in line:
                 self._repeating(None, "the reply broke off")
+            self._stderr(line.rstrip("\n"))
             if self._options.stderr:
                 with suppress(Exception):  # as in the SDK, an observer cannot break the run
                     await invoke(self._options.stderr, line.rstrip("\n"))

@@ -34,6 +34,7 @@ class CodexAgent(Adapter):
     name = "codex"
     capabilities = Capabilities(
         vendor="openai",
+        arguments=("binary",),
         packages=("openai-codex-cli-bin",),
         refuses=frozenset({"temperature", "max_output_tokens"}),
         hides_messages=frozenset({429, 500}),

@@ -43,6 +43,9 @@ class Server:
         self.hooks: Json = {}
         """The hashes by which a thread trusts our hooks."""
         self.inboxes: dict[str, Inbox] = {}
+        self.listeners: dict[Callable[[str], None], str] = {}
+        """Who hears standard error, each with its thread's id."""
+        self.keys: set[str] = set()
         self.starts = asyncio.Semaphore(_STARTS_IN_FLIGHT)
         self.users = 0
         self._retired = False
@@ -190,8 +193,20 @@ class Server:
         self._ready.set()
 
     async def _keep_stderr(self, stream: asyncio.StreamReader) -> None:
+        pending = b""
         while data := await stream.read(65536):
             self._stderr = (self._stderr + data)[-4000:]
+            *lines, pending = (pending + data)[-(2**20) :].split(b"\n")
+            for line in lines:
+                self._tell(line.decode(errors="replace"))
+
+    def _tell(self, line: str) -> None:
+        """Tasks share this process: a line that names no thread goes to all, so it may hold no task's key."""
+        for key in self.keys:
+            line = line.replace(key, "[key]")
+        named = [listener for listener, thread in self.listeners.items() if thread and thread in line]
+        for listener in named or self.listeners:
+            listener(line)
 
     async def _read(self, stream: asyncio.StreamReader) -> None:
         pending = bytearray()

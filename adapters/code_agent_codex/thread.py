@@ -61,6 +61,8 @@ class Thread:
             if not _log.hasHandlers():
                 _log.addHandler(logging.StreamHandler())
         server.users += 1
+        server.listeners[host.stderr] = ""
+        server.keys.update(filter(None, [setup.credentials.api_key]))
 
     async def start(self) -> None:
         server, setup = self._server, self._setup
@@ -88,6 +90,7 @@ class Thread:
         self._id = started["thread"]["id"]
         self._stream = Stream(self._host, gate, self._line, started["model"])
         server.inboxes[self._id] = self._receive
+        server.listeners[self._host.stderr] = self._id
         try:
             # Injecting also makes Codex build the thread's context now, and not in the first turn.
             items = [*history, settings.today()]
@@ -174,6 +177,7 @@ class Thread:
                         self._stream.billed(message["params"])
                 self._stream.flush()
         finally:
+            self._server.listeners.pop(self._host.stderr, None)
             await self._server.leave()
 
     async def _unload(self) -> None:

@@ -17,6 +17,7 @@ from code_agent_native.tuning import tuning_of
 from code_agent_native.wires import load_wire
 
 _KEYS = ("hooks", "model", *KEYS)
+_TRACED_AS = {"gemini": "gcp.gemini", "vertex": "gcp.vertex_ai", "mistral": "mistral_ai"}
 
 
 class NativeAgent(Adapter):
@@ -26,6 +27,7 @@ class NativeAgent(Adapter):
     capabilities = Capabilities(
         vendor="native",
         packages=("openai-agents", "openai", "anthropic"),
+        arguments=KEYS,
         model_objects=True,
         resumes=True,
         fallback=True,
@@ -53,6 +55,10 @@ class NativeAgent(Adapter):
 
     def priced_as(self, options: Options) -> str:
         return find_account(options).route.priced_as
+
+    def provider(self, options: Options) -> str:
+        name = find_account(options).route.provider.name
+        return _TRACED_AS.get(name, name)
 
     def sees_images(self, options: Options) -> bool:
         settings = settings_of(options)

@@ -15,8 +15,11 @@ from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError
 
 _COMMANDS = {
     "run": "run one task",
+    "race": "give one task to several agents, and apply the best result",
+    "apply": "bring an isolated task's change to its folder",
     "undo": "take back the latest task's change",
     "sessions": "list, read and delete sessions",
+    "schema": "print the JSON Schema of events and of config files",
     "doctor": "check the adapters, credentials, tools and sandbox",
     "demo": "watch each adapter fix a failing test, with a scripted model and no key",
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ _LIMITS = {
 }
 _OPTIONS = (
     *("model", "reasoning", "repo_path", "permission_mode", "network", "sandbox", "trust_repo", "mcp"),
+    *("debug", "isolation", "include_ignored"),
     *_LIMITS,
 )
 _RULES = {
@@ -51,8 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "--reasoning", "LEVEL", "off, low, medium or high")
     flag(parser, "--repo", "DIR", "the workspace (default: the current folder)", dest="repo_path")
     flag(parser, "--add-dir", "DIR", "one more folder for the workspace", action="append", default=[])
+    flag(parser, "--isolation", "KIND", "worktree to work in a private copy; `code-agent apply` follows")
+    flag(parser, "--include-ignored", "PATH", "an ignored path for the copy, such as .venv", action="append")
     flag(parser, "--config", "FILE", "a TOML, JSON or YAML file, in place of your own")
     parser.add_argument("--json", action="store_true", help="print one event a line, and nothing else")
+    debug = "log each step and decision on standard error"
+    parser.add_argument("--debug", action="store_true", default=None, help=debug)
     flag(parser, "--image", "PATH|URL", "a picture for the prompt", action="append", default=[])
     flag(parser, "--mcp", "FILE", 'a file of MCP servers, with "mcpServers"')
     schema = "a JSON Schema; the answer goes to standard output, and the transcript to standard error"
@@ -62,8 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sessions.add_argument("--fork", action="store_true", help="with --resume, go on in a copy of it")
     sessions.add_argument("--no-store", action="store_true", help="keep nothing: no resume and no undo")
     limits = parser.add_argument_group("limits", "The task fails, with its changes kept, once it has used:")
-    for option, (name, metavar, kind, text) in _LIMITS.items():
-        limits.add_argument(name, metavar=metavar, type=kind, help=text, dest=option)
+    for option, (name, metavar, check, text) in _LIMITS.items():
+        limits.add_argument(name, metavar=metavar, type=check, help=text, dest=option)
     permissions = parser.add_argument_group(
         "permissions", "A RULE is like Bash, 'Bash(git push:*)' or 'Read(.env)'. Repeat a flag for more."
     )
@@ -98,8 +104,12 @@ def main(args: argparse.Namespace) -> int:
 
     def started(task: "Task") -> None:
         lines.session_id = task.session_id if agent.sessions.store else None
+        transcript.workspace = os.path.join(task.workspace, "")
 
-    render = lines.spans if args.json else Transcript(configured.repo_path).spans
+    if configured.isolation != "none" and not agent.sessions.store:
+        raise ConfigError("An isolated task's change is kept in its session; drop --no-store.")
+    transcript = Transcript(configured.repo_path)
+    render = lines.spans if args.json else transcript.spans
     options: dict[str, Any] = {"tools": rules, "additional_directories": folders}
     result = watch(agent, _prompt(args), screen, render, ask=can_ask(), started=started, **options)
 

@@ -28,6 +28,9 @@ class Recorder:
         self.spent, self.emit = self.steps.append, self.events.append
         self.on_call = None
 
+    def stderr(self, line):
+        pass
+
     def retrying(self, error, message_id=None):
         pass
 

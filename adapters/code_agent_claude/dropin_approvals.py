@@ -1,0 +1,145 @@
+"""The SDK's permission modes, `allowed_tools`, `can_use_tool` and hooks, on top of the core's gate."""
+
+import asyncio
+import copy
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from claude_agent_sdk import (
+    ClaudeAgentOptions,
+    PermissionResultAllow,
+    PermissionResultDeny,
+    ToolPermissionContext,
+)
+
+from code_agent.callbacks import invoke
+from code_agent.errors import UnsupportedError
+from code_agent.options import Mode
+from code_agent.permissions import shell
+from code_agent.permissions.calls import ESCALATE, MCP_RESOURCES, WRITERS, Allow, ApprovalRequest, Deny
+from code_agent.permissions.hooks import Hook, parse_hooks
+from code_agent.task import Task
+
+MODES: dict[str, Mode] = {
+    "default": "strict",
+    "dontAsk": "strict",
+    "plan": "strict",
+    "acceptEdits": "auto",
+    "bypassPermissions": "permissive",
+}
+# These run without a question, as in Claude Code. The sandbox, not this list, keeps them harmless.
+_READING = """
+    basename cat cd cut date diff dirname du echo false file find grep head ls printf pwd realpath rg sleep
+    sort stat tail tr tree true uniq wc which
+    """.split()  # noqa: SIM905
+_GIT_READING = ("blame", "diff", "grep", "log", "ls-files", "rev-parse", "show", "status")
+_EDITING = ("cp", "mkdir", "mv", "rm", "rmdir", "sed", "touch")
+_INSISTS = re.compile(r"in tools\.ask matches|does not show whether it matches|can run code later")
+"""The policy's questions that neither a tool's name in `allowed_tools` nor a hook's "allow" answers."""
+
+
+def sdk_name(name: str) -> str:
+    server, dot, tool = name.partition(".")
+    return f"mcp__{server}__{tool}" if dot else name
+
+
+def our_rule(rule: str, servers: Mapping[str, Any]) -> str:
+    """A tool's name or a rule, from the SDK's spelling."""
+    if not rule.startswith("mcp__"):
+        return "Agent" if rule == "Task" else rule
+    rest = rule.removeprefix("mcp__")
+    known = [name for name in servers if f"{rest}__".startswith(f"{name}__")]
+    server = max(known, key=len, default=rest.partition("__")[0])
+    return f"{server}.{rest[len(server) + 2 :] or '*'}"
+
+
+class Approvals:
+    """Has the gate ask wherever Claude Code would, and answers as the SDK's options say."""
+
+    def __init__(self, options: ClaudeAgentOptions, servers: Mapping[str, Any], *, own_mode: bool) -> None:
+        """With `own_mode`, the caller chose one of code_agent's modes, and it says what is asked."""
+        self.options, self.servers, self.mode = options, servers, options.permission_mode or "default"
+        if self.mode not in MODES:
+            raise UnsupportedError(
+                f'permission_mode "{self.mode}" cannot carry over; use one of {", ".join(MODES)}.'
+            )
+        rules = [our_rule(rule, servers).replace("Bash(*)", "Bash") for rule in options.allowed_tools]
+        if self.mode == "plan":
+            rules = [rule for rule in rules if rule.partition("(")[0] not in {"Bash", *WRITERS}]
+        self.patterns = [rule for rule in rules if "(" in rule]
+        self.task: Task | None = None
+        self._names = [rule for rule in rules if "(" not in rule]
+        self._asks = not own_mode and self.mode != "bypassPermissions"
+        self._hooks_said: dict[str, str] = {}
+        self._interruption: asyncio.Task[Any] | None = None
+
+    def hooks(self) -> dict[str, list[dict[str, Any]]]:
+        given = self.options.hooks or {}
+        table: dict[str, list[dict[str, Any]]] = {
+            event: [{"hooks": [partial(self._relay, hook)], "timeout": hook.timeout} for hook in hooks]
+            for event, hooks in parse_hooks(given, "hooks", given).items()
+        }
+        if self._asks:
+            table.setdefault("PreToolUse", []).append({"hooks": [self._ask_like_claude]})
+        return table
+
+    async def answer(self, request: ApprovalRequest) -> Allow | Deny:
+        said, name = self._hooks_said.pop(request.call_id, None), sdk_name(request.name)
+        listed = any(fnmatchcase(request.name, each) for each in self._names)
+        if (said == "allow" or (listed and said != "ask")) and not _INSISTS.search(request.reason):
+            return Allow()
+        if self.options.can_use_tool is None or self.mode in ("plan", "dontAsk"):
+            return Deny(f"The user has not granted permission to use {name} for this.")
+        shown = self._shown(request.input)
+        context = ToolPermissionContext(tool_use_id=request.call_id, decision_reason=request.reason)
+        answer = await invoke(self.options.can_use_tool, name, copy.deepcopy(shown), context)
+        if isinstance(answer, PermissionResultAllow):
+            for update in answer.updated_permissions or ():
+                if update.type == "addRules" and update.behavior == "allow":
+                    whole = [rule.tool_name for rule in update.rules or () if not rule.rule_content]
+                    self._names += [our_rule(each, self.servers) for each in whole]
+                else:
+                    return Deny(f"can_use_tool's updated_permissions ({update.type}) cannot carry over.")
+            return Allow(input=None if answer.updated_input == shown else answer.updated_input)
+        if not isinstance(answer, PermissionResultDeny):
+            return Deny("can_use_tool must return PermissionResultAllow or PermissionResultDeny.")
+        if answer.interrupt and self.task:
+            self._interruption = asyncio.create_task(self.task.cancel())
+        return Deny(answer.message)
+
+    async def _relay(self, hook: Hook, payload: Mapping[str, Any], call_id: str | None) -> Mapping[str, Any]:
+        payload = {"transcript_path": "", **payload, "permission_mode": self.mode}
+        if "tool_name" in payload:
+            payload["tool_name"] = sdk_name(payload["tool_name"])
+            payload["tool_input"] = self._shown(payload["tool_input"])
+        if (subject := payload.get("tool_name") or payload.get("trigger")) and not hook.matches(subject):
+            return {}
+        answer = await hook(payload, call_id)
+        said = (answer.get("hookSpecificOutput") or {}).get("permissionDecision")
+        if call_id and said in ("allow", "ask") and self._hooks_said.get(call_id) != "ask":
+            self._hooks_said[call_id] = said
+        return answer
+
+    async def _ask_like_claude(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
+        name, arguments = call["tool_name"], call["tool_input"]
+        if "." in name or name in MCP_RESOURCES:
+            return {"permissionDecision": "ask"}
+        if name == "Bash" and not await asyncio.to_thread(self._is_harmless, arguments["command"]):
+            # In the SDK such a command needs approval, and then has the whole machine.
+            return {"updatedInput": {**arguments, ESCALATE: True}}
+        return {}
+
+    def _is_harmless(self, command: str) -> bool:
+        if "Bash" in self._names:
+            return False  # approved, so nothing is gained by confining it
+        line, free = shell.parse(command), [*_READING, *(_EDITING if self.mode == "acceptEdits" else ())]
+        return line.plain and all(
+            words[0] in free or (words[0] == "git" and len(words) > 1 and words[1] in _GIT_READING)
+            for words in line.commands + line.wrapped
+        )
+
+    def _shown(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in arguments.items() if key != ESCALATE or not self._asks}
