@@ -18,6 +18,7 @@ _WORDING = {
     'or tools={"deny": ["Bash"]}': "or pass --deny Bash",
     'tools={"deny": ["Bash"]}': "--deny Bash",
     "trust_repo=True": "--trust-repo",
+    " in include_ignored": " in --include-ignored",
     "network=True": "--network",
     "pass on_approval": "run on a terminal",
     "pass api_key": "put api_key in a config file",

@@ -27,7 +27,7 @@ class Transcript:
     """Give it one task's events in order."""
 
     def __init__(self, workspace: Path) -> None:
-        self._workspace = os.path.join(os.path.realpath(os.path.expanduser(workspace)), "")
+        self.workspace = os.path.join(os.path.realpath(os.path.expanduser(workspace)), "")
         self._speaking: tuple[str, str] | None = None
         self._mid_line = False
         self._calls: dict[str, str] = {}
@@ -128,7 +128,7 @@ class Transcript:
         keys = ("command", "pattern", "url", "query", *path_arguments(call.name))
         words = [str(call.input[key]) for key in keys if key in call.input]
         if path_arguments(call.name):
-            words = [f"{word}/".removeprefix(self._workspace)[:-1] or "." for word in words]
+            words = [f"{word}/".removeprefix(self.workspace)[:-1] or "." for word in words]
         return _cut(escaped(" ".join([call.name, *(words or _other_arguments(call.name, call.input))])))
 
     def _outcome(self, result: ToolResultEvent) -> Iterator[Span]:

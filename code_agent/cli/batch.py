@@ -1,0 +1,50 @@
+"""Run a file of tasks, a few at a time, each in a private copy. Run it again to finish what is left."""
+
+import argparse
+from pathlib import Path
+
+from code_agent.cli import exits
+from code_agent.cli.arguments import amount, count, filled
+from code_agent.cli.run import add_flags, rules_and_folders, settings
+from code_agent.cli.screen import note
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE [options]"
+    parser.epilog = "Exit codes: 0 all finished, 1 some did not, 2 a bad line or flag, 130 interrupted."
+    lines = 'one task a line: {"prompt": ...}, with an optional "id" and any run options'
+    parser.add_argument("file", metavar="FILE", type=filled, help=lines)
+    group = parser.add_argument_group("batch", "A budget also counts earlier runs in the same folder.")
+    out = "the folder for results and patches (default: tasks.out for tasks.jsonl)"
+    group.add_argument("--out", metavar="DIR", type=filled, help=out)
+    jobs = "tasks at once (default: 4)"
+    group.add_argument("-j", "--concurrency", metavar="N", type=count, help=jobs)
+    group.add_argument("--budget", metavar="USD", type=amount, help="dollars for all tasks, at list prices")
+    group.add_argument("--budget-tokens", metavar="N", type=count, help="tokens for all tasks, in and out")
+    group.add_argument("--in-place", action="store_true", help="edit the folder itself, one task at a time")
+    group.add_argument("--json", action="store_true", help="print each result line, and nothing else")
+    group.add_argument("--no-store", action="store_true", help="keep no sessions")
+    add_flags(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from code_agent.batch import CONCURRENCY, opened
+    from code_agent.cli.batch_progress import closing_line, follow
+    from code_agent.cli.choice import choose, standing
+
+    config, adapter, given = settings(args)
+    agent = choose(config, adapter, **given)
+    options = rules_and_folders(args, standing(agent)) | ({"isolation": "none"} if args.in_place else {})
+    file = Path(args.file)
+    out = args.out or file.parent / f"{file.name.removesuffix('.jsonl')}.out"
+    limits = args.concurrency or CONCURRENCY, args.budget, args.budget_tokens
+
+    async def work() -> int:
+        async with agent, opened(agent, file, out, options, *limits) as batch:
+            summary = await follow(batch, as_json=args.json)
+        note(closing_line(summary))
+        return exits.DONE if summary.ok else exits.INTERRUPTED if batch.cancelled else exits.FAILED
+
+    return asyncio.run(work())

@@ -1,0 +1,149 @@
+"""Shows a race: a live table on a terminal, and a line for each change of status elsewhere."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from code_agent.agent import Agent
+from code_agent.cli import exits
+from code_agent.cli.advice import in_flags
+from code_agent.cli.screen import Screen, Span, escaped
+from code_agent.racing import Standings, judge, started
+from code_agent.result import Result
+from code_agent.task import Task
+
+_HEADINGS = ("#", "entrant", "status", "check", "lines", "time", "cost")
+_STYLES = {"completed": "green", "passed": "green", "failed": "red", "timed out": "red", "cancelled": "dim"}
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CHECK_LINES = 8
+
+
+@dataclass(slots=True)
+class _Row:
+    """Until there is a result, the lines are those of every step, added up."""
+
+    name: str
+    status: str = "starting"
+    check: str = "-"
+    added: int = 0
+    removed: int = 0
+    cost: float | None = None
+    start: float | None = None
+    seconds: float | None = None
+
+    def cells(self, place: object = "") -> list[str]:
+        seconds = self.seconds or (time.monotonic() - self.start if self.start else 0)
+        cost = "-" if self.cost is None else f"${self.cost:.4f}"
+        lines = f"+{self.added} -{self.removed}"
+        return [str(place), escaped(self.name), self.status, self.check, lines, f"{seconds:.1f} s", cost]
+
+    async def follow(self, task: Task, changed: Callable[["_Row"], None]) -> None:
+        async for event in task.stream:
+            if event.type == "diff":
+                self.added, self.removed = self.added + event.added, self.removed + event.removed
+            elif event.type == "metric" and event.name == "cost_usd":
+                self.cost = (self.cost or 0) + event.value
+            elif event.type == "status" and event.phase not in ("completed", "failed", "cancelled"):
+                if event.phase == "starting":
+                    self.start = time.monotonic()
+                self.status = "checking" if event.detail == "check" else event.phase
+                self.check = "running" if event.detail == "check" else "-"
+                changed(self)
+        self._end(await task.wait())
+        changed(self)
+
+    def _end(self, result: Result) -> None:
+        self.status, self.seconds, self.cost = result.status, result.duration_s, result.usage.cost_usd
+        self.added = sum(file.added for file in result.files)
+        self.removed = sum(file.removed for file in result.files)
+        self.check = "-"
+        if check := result.check:
+            self.check = "passed" if check.passed else "timed out" if check.timed_out else "failed"
+
+
+async def follow(
+    agents: Sequence[Agent], prompt: str, options: Mapping[str, Any], *, first: bool
+) -> tuple[Standings, bool]:
+    """Run the race and close its agents. Gives the standings, and whether a signal ended it."""
+    screen, live = Screen(sys.stdout), sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+    def changed(row: _Row) -> None:
+        if not live:
+            screen.line(f"{escaped(row.name)}: {row.status}")
+
+    async with AsyncExitStack() as stack:
+        for agent in agents:
+            await stack.enter_async_context(agent)
+        tasks = await stack.enter_async_context(started(agents, prompt, options))
+        signals = stack.enter_context(_cancelled_by_signals(list(tasks.values())))
+        rows = {name: _Row(name) for name in tasks}
+        if live:
+            from rich.live import Live
+            from rich.text import Text
+
+            def table() -> Text:
+                spans = _table([row.cells() for row in rows.values()])
+                text = Text.assemble(*spans, no_wrap=True, overflow="ellipsis")
+                text.rstrip()
+                return text
+
+            stack.enter_context(Live(get_renderable=table, transient=True, refresh_per_second=8))
+        standings, _ = await asyncio.gather(
+            judge(tasks, first=first, require_change=True),
+            asyncio.gather(*(rows[name].follow(task, changed) for name, task in tasks.items())),
+        )
+    screen.show(_table([rows[entry.name].cells(place) for place, entry in enumerate(standings, 1)]))
+    return standings, bool(signals)
+
+
+def reasons(standings: Standings) -> Iterator[Span]:
+    """Why each of those that did not pass did not, and who won."""
+    for entry in standings:
+        result, name = entry.result, escaped(entry.name)
+        if result.error:
+            yield f"{name} failed: {in_flags(str(result.error))}\n", "red"
+        elif result.status == "completed" and not result.patch:
+            yield f"{name} changed nothing.\n", "yellow"
+        elif result.check and not result.check.passed:
+            yield f"{name} did not pass the check:\n", "red"
+            yield from ((f"  | {line}\n", "dim") for line in result.check.output.splitlines()[-_CHECK_LINES:])
+        if result.denials and not entry.passed:
+            yield f"{name} was denied {len(result.denials)} of its calls.\n", "yellow"
+    yield f"{escaped(standings.winner.name)} wins.\n" if standings.winner else "No entrant passed.\n", "bold"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[Span]:
+    widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+    widths[2:4] = max(widths[2], len("completed")), max(widths[3], len("running"))  # so that none moves
+    for row in (_HEADINGS, *rows):
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            style = "bold" if row is _HEADINGS else _STYLES.get(cell, "")
+            yield cell.ljust(width) if column < 4 else cell.rjust(width), style
+            yield "\n" if column == len(widths) - 1 else "  ", ""
+
+
+@contextmanager
+def _cancelled_by_signals(tasks: Sequence[Task]) -> Iterator[list[tuple[float, object]]]:
+    loop = asyncio.get_running_loop()
+    first: list[tuple[float, object]] = []
+
+    def interrupt() -> None:
+        if not first:
+            first.append((time.monotonic(), asyncio.gather(*(task.cancel() for task in tasks))))
+        elif time.monotonic() - first[0][0] > 1:
+            os._exit(exits.INTERRUPTED)
+
+    for each in _SIGNALS:
+        loop.add_signal_handler(each, interrupt)
+    try:
+        yield first
+    finally:
+        for each in _SIGNALS:
+            loop.remove_signal_handler(each)
+            signal.signal(each, signal.default_int_handler)
