@@ -28,7 +28,7 @@ class Shape:
         # A tool's arguments must be a plain object, so anything else travels as its one field.
         self.wrapped = schema.get("type") != "object" or not _COMBINERS.isdisjoint(schema)
         if self.wrapped:
-            schema = {"type": "object", "properties": {"value": _moved(schema)}, "required": ["value"]}
+            schema = _wrapped(schema)
         self.schema = {"properties": {}, **schema}
 
 
@@ -63,6 +63,8 @@ class Output:
         else:
             if self._value is _ABSENT or isinstance(data, dict | list):
                 self._accept(data)
+            if self._value is _ABSENT and self._shape.wrapped and isinstance(data, dict) and "value" in data:
+                self._accept(data["value"])  # as the tool's schema has it
         if self._value is not _ABSENT:
             return None
         if error := self._count():
@@ -83,6 +85,8 @@ class Output:
             self._value = self._shape.check(data)
         except ValueError as error:
             self._value, self._problem = _ABSENT, str(error)[:4000]
+        except Exception as error:  # the caller's validator may trip over what the model gave
+            self._value, self._problem = _ABSENT, f"{type(error).__name__}: {error}"[:4000]
         return self._value is not _ABSENT
 
     def _count(self) -> TaskError | None:
@@ -114,6 +118,8 @@ def _from_model(model: type[BaseModel]) -> tuple[dict[str, Any], Callable[[Any],
 def _from_schema(schema: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     from jsonschema import SchemaError, validators
     from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     kind = validators.validator_for(schema)
     try:
@@ -126,6 +132,12 @@ def _from_schema(schema: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any]
         raise ConfigError(
             f"The output_schema refers to {remote[1]}, which no model can see; put it in $defs."
         )
+    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+    for pointer in re.findall(r'"\$ref": ("#/[^"]*")', text):
+        try:
+            resolver.lookup(json.loads(pointer))
+        except (Unresolvable, ValueError):
+            raise ConfigError(f"The output_schema refers to {pointer}, which is not in it.") from None
     validator = kind(schema, registry=Registry())
 
     def check(data: Any) -> Any:
@@ -136,9 +148,12 @@ def _from_schema(schema: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any]
     return {key: value for key, value in schema.items() if key not in ("$schema", "$id")}, check
 
 
-def _moved(schema: dict[str, Any]) -> Any:
-    """The schema with its references pointing to its new place, under `value`."""
-    return json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/properties/value', json.dumps(schema)))
+def _wrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema as the field `value`. Definitions stay at the root, where model servers look for them."""
+    reference = r'"\$ref": "#(?!/(?:\$defs|definitions)/)(?=[/"])'
+    value = json.loads(re.sub(reference, '"$ref": "#/properties/value', json.dumps(schema)))
+    definitions = {key: value.pop(key) for key in ("$defs", "definitions") if key in value}
+    return {"type": "object", "properties": {"value": value}, "required": ["value"], **definitions}
 
 
 def _at(location: Any, message: str) -> str:
