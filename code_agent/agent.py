@@ -1,11 +1,13 @@
 """An adapter, default options, and the tasks that were started with them."""
 
 import asyncio
+import os
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, finalize
 
 from code_agent.adapter import Adapter, Capabilities
 from code_agent.conversation import Conversation
@@ -28,12 +30,18 @@ if TYPE_CHECKING:
     from code_agent.equipment import Equipment
     from code_agent.plan import Plan
 
+AnyTool = TypeVar("AnyTool", bound=Callable[..., Any] | Tool)
+
 REMEMBERED_TASKS = 1000
 REMEMBERED_BYTES = 128 * 2**20
 
 _DEFAULT_STORE: Any = object()
 _running: set[Task] = set()
 """An event loop holds its tasks only weakly, and ours run on even if the agent is dropped."""
+_closing: set[asyncio.Task[None]] = set()
+_agents: "WeakSet[Agent]" = WeakSet()
+_parents: list[object] = []
+"""In a forked child, what belongs to the parent. Were it collected, it would end the parent's processes."""
 
 
 class Agent:
@@ -66,12 +74,21 @@ class Agent:
         levels = [self._shared, self.defaults]  # what is wrong with them raises now
         one_policy([merge(adapter, [adapter.defaults, *levels]) for adapter in self.adapters], levels)
         self._stores = store is not None
-        self._slots = Slots(max_concurrency)
+        self._max_concurrency = max_concurrency
+        self._closes = 0
+        """How often it was closed, so that a call which was still being checked then can tell."""
+        self._begin()
+        _agents.add(self)
+
+    def _begin(self) -> None:
+        """Make all that belongs to this process."""
+        self._slots = Slots(self._max_concurrency)
         self._bridge = Bridge()
         self._loops: WeakKeyDictionary[asyncio.AbstractEventLoop, Spares] = WeakKeyDictionary()
         self._tasks: WeakValueDictionary[str, Task] = WeakValueDictionary()
         self._remembered: dict[Task, int] = {}
         self._lock = threading.Lock()
+        finalize(self, _discard_spares, self._loops).atexit = False
 
     @property
     def capabilities(self) -> Capabilities:
@@ -87,6 +104,11 @@ class Agent:
 
     def prompt_sync(self, prompt: Prompt, **options: Any) -> Result:
         """`prompt` for code that is not async. Any number of threads may call it."""
+        here = asyncio._get_running_loop()
+        if here and any(task._loop is here for task in list(_running)):
+            raise RuntimeError(
+                "This would block the event loop of running tasks; use await agent.prompt(...)."
+            )
         return block_on(self.prompt(prompt, **options))
 
     def conversation(self, **options: Any) -> Conversation:
@@ -96,12 +118,14 @@ class Agent:
 
     async def warm(self, **options: Any) -> None:
         """Open a spare connection for one task with these options, so that it starts at once."""
+        closes = self._closes
         plan = await asyncio.to_thread(self._plan, "-", [options])
         from code_agent.equipment import warm
 
-        await warm(plan, self._equipment(live=False))
+        if closes == self._closes:
+            await warm(plan, self._equipment(live=False), lambda: closes == self._closes)
 
-    def add_tool(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def add_tool(self, function: AnyTool) -> AnyTool:
         """Give a Python function to the tasks that start from now on. It works as a decorator too."""
         if not callable(function) and not isinstance(function, Tool):
             raise ConfigError(f"{function!r} cannot be a tool; pass a function.")
@@ -119,15 +143,18 @@ class Agent:
 
     async def aclose(self) -> None:
         """Cancel every task, and end the spares, the MCP servers and the adapter's processes."""
-        with self._lock:
-            tasks, loops = list(self._tasks.values()), list(self._loops)
-        await asyncio.gather(*(task.cancel() for task in tasks))
-        for loop in loops:
-            if loop.is_running():
-                await on_loop(loop, self._close_here())
+        self._closes += 1
+        # A task of its own: called from a tool, this is cancelled along with that tool.
+        _closing.add(closing := asyncio.create_task(self._close()))
+        closing.add_done_callback(_closing.discard)
+        await asyncio.shield(closing)
 
     def close(self) -> None:
         """`aclose` for code that is not async."""
+        if asyncio._get_running_loop() in self._loops:
+            raise RuntimeError(
+                "This would block the event loop that it has to close; use await agent.aclose()."
+            )
         block_on(self.aclose())
 
     async def __aenter__(self) -> Self:
@@ -139,17 +166,31 @@ class Agent:
     async def _start(
         self, prompt: Prompt, options: Sequence[Mapping[str, Any]], sessions: Sessions, *, live: bool = False
     ) -> Task:
+        closes = self._closes
         plan = await asyncio.to_thread(self._plan, prompt, options)
+        if live and plan.mirror:
+            raise ConfigError(
+                "A conversation cannot be isolated: each turn would lose the one before. Give one isolated "
+                "task an async iterable of turns, or apply each result and resume its session."
+            )
+        return await self._launch(plan, sessions, live=live, closes=closes)
+
+    async def _launch(
+        self, plan: "Plan", sessions: Sessions, *, live: bool = False, closes: int | None = None
+    ) -> Task:
+        """`closes` is `_closes` as it was when the call began."""
         from code_agent.run import Run
 
+        closes = self._closes if closes is None else closes
         recorder = await sessions.open(
             resume=plan.options.resume,
             fork=plan.options.fork,
             session_id=plan.options.session_id,
-            repo_path=plan.policy.folders[0],
+            repo_path=plan.repo_path,
         )
         try:
             run = Run(uuid.uuid4().hex, plan, recorder, self._equipment(live=live))
+            run.sessions = sessions
         except BaseException:
             await recorder.aclose()
             raise
@@ -157,6 +198,8 @@ class Agent:
         with self._lock:
             _running.add(task)
             self._tasks[task.id] = task
+        if closes != self._closes:
+            run.stop()
         try:
             await asyncio.sleep(0)  # so that its first status is there
         except asyncio.CancelledError:
@@ -186,12 +229,15 @@ class Agent:
     def _spares(self) -> Spares:
         loop = asyncio.get_running_loop()
         with self._lock:
-            for closed in [each for each in self._loops if each.is_closed()]:
-                del self._loops[closed]
-            if loop not in self._loops:
-                self._loops[loop] = Spares()
-                self._loops[loop].close_with(self)
-            return self._loops[loop]
+            return self._loops.setdefault(loop, Spares())
+
+    async def _close(self) -> None:
+        with self._lock:
+            tasks, loops = list(self._tasks.values()), list(self._loops)
+        await asyncio.gather(*(task.cancel() for task in tasks if task._loop.is_running()))
+        for loop in loops:
+            if loop.is_running():
+                await on_loop(loop, self._close_here())
 
     async def _close_here(self) -> None:
         await asyncio.gather(self._spares().aclose(), self._bridge.aclose())
@@ -206,12 +252,42 @@ class Agent:
         )
 
     def _remember(self, task: Task, result: Result) -> None:
-        texts = sum(len(call.output) + len(str(call.input)) for call in result.tool_calls)
+        size = _size(task, result)
         with self._lock:
             _running.discard(task)
-            self._remembered[task] = 250 * len(task.stream.events) + 4 * len(result.patch) + texts
+            self._remembered[task] = size
             held = sum(self._remembered.values())
             while len(self._remembered) > REMEMBERED_TASKS or (
                 held > REMEMBERED_BYTES and len(self._remembered) > 1
             ):
                 held -= self._remembered.pop(next(iter(self._remembered)))
+
+
+def _size(task: Task, result: Result) -> int:
+    """Roughly how many bytes a finished task holds."""
+    size = 4 * len(result.patch) + len(result.text)
+    size += sum(len(call.output) + len(str(call.input)) for call in result.tool_calls)
+    for event in task.stream.events:
+        size += 250
+        if event.type == "token" or event.type == "reasoning":
+            size += len(event.content)
+        elif event.type == "diff":
+            size += 3 * len(event.diff)  # and its hunks
+    return size
+
+
+def _discard_spares(loops: Mapping[asyncio.AbstractEventLoop, Spares]) -> None:
+    """When an agent is dropped, so that an agent for each task leaves no spares behind."""
+    for loop, spares in list(loops.items()):
+        with suppress(RuntimeError):  # a loop that has closed took its connections with it
+            loop.call_soon_threadsafe(spares.discard)
+
+
+def _after_fork() -> None:
+    """The parent's tasks and event loops do not run here, so nothing may wait for them."""
+    for agent in _agents:
+        _parents.append((agent, dict(vars(agent))))
+        agent._begin()
+
+
+os.register_at_fork(after_in_child=_after_fork)

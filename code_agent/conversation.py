@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
+from code_agent.errors import ConfigError
 from code_agent.prompts import Prompt
 from code_agent.result import Result
 from code_agent.sessions.catalog import Sessions
@@ -21,6 +22,9 @@ class Conversation:
         self._first = {key: options.pop(key) for key in _FIRST_TURN if key in options}
         self._options = options
         self._last: Task | None = None
+        self._heard: Task | None = None
+        """The latest turn that is in the session. One that ended before its prompt left no trace."""
+        self._starting = False
 
     @property
     def session_id(self) -> str | None:
@@ -29,9 +33,16 @@ class Conversation:
 
     async def run(self, prompt: Prompt, **options: Any) -> Task:
         """Start the next turn. Raises ConfigError while the previous one runs."""
-        session = {"resume": self._last.session_id} if self._last else self._first
-        merged = {**self._options, **session}
-        self._last = await self._agent._start(prompt, [merged, options], self._sessions, live=True)
+        if self._starting or (self._last and self._last._run):
+            raise ConfigError("The previous turn is still running; wait for it, or steer it with send.")
+        self._note_last()
+        session = {"resume": self._heard.session_id, "fork": False} if self._heard else self._first
+        self._starting = True
+        try:
+            levels = [self._options | session, options]
+            self._last = await self._agent._start(prompt, levels, self._sessions, live=True)
+        finally:
+            self._starting = False
         return self._last
 
     async def prompt(self, prompt: Prompt, **options: Any) -> Result:
@@ -41,16 +52,22 @@ class Conversation:
     async def clear(self) -> None:
         """Start afresh, as a new session. The old one stays in the store."""
         await self.aclose()
-        self._last, self._first = None, {}
+        self._last, self._heard, self._first = None, None, {}
 
     async def aclose(self) -> None:
         """Cancel a running turn, and close the connection."""
         if self._last:
             await self._last.cancel()
-            await self._agent._spares().aclose(after=self._last.id)
+            self._note_last()
+        if self._heard:
+            await self._agent._spares().aclose(after=self._heard.id)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    def _note_last(self) -> None:
+        if self._last and self._last._prompted:
+            self._heard = self._last

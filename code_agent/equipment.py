@@ -2,11 +2,13 @@
 
 import asyncio
 import difflib
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from code_agent.errors import TaskError
+from code_agent.callbacks import being_cancelled
+from code_agent.errors import ConfigError, TaskError
 from code_agent.link import Link, Site
 from code_agent.meter import load_prices
 from code_agent.plan import Plan
@@ -40,10 +42,11 @@ async def equip(plan: Plan, equipment: Equipment, exits: AsyncExitStack, run: "R
     if plan.shape:
         tools.append((run.output if run and run.output else Output(plan.shape, lambda _: None)).tool)
     if merged.servers or merged.allow_tools:
+        lasting = [server.id for server in merged.servers] if equipment.live else merged.lasting
         connecting = equipment.bridge.tools(
             merged.servers,
             merged.allow_tools,
-            keep=[server.id for server in merged.servers] if equipment.live else merged.lasting,
+            keep=[] if plan.mirror else lasting,  # a server does not outlive its folder
             workspace=plan.policy.folders[0],
             on_elicitation=plan.options.on_elicitation,
             warn=run.warn if run else lambda _: None,
@@ -69,13 +72,22 @@ def open_spare(plan: Plan, setups: Setups, spares: Spares) -> Link | None:
     return link
 
 
-async def warm(plan: Plan, equipment: Equipment) -> None:
-    """Have all that can be ready before the prompt is known."""
+async def warm(plan: Plan, equipment: Equipment, wanted: Callable[[], bool]) -> None:
+    """Have all that can be ready before the prompt is known, if it is still `wanted` by then."""
+    if plan.mirror:
+        raise ConfigError("An isolated task has a new folder each time, so nothing can be warmed for it.")
     async with AsyncExitStack() as exits:
-        link = open_spare(plan, await equip(plan, equipment, exits), equipment.spares)
+        setups = await equip(plan, equipment, exits)
+        link = open_spare(plan, setups, equipment.spares) if wanted() else None
     await asyncio.to_thread(load_prices)
     if link:
-        await link.opened()
+        try:
+            await link.opened()
+        except TaskError as error:
+            raise TaskError(error.code, plan.conceal(error.message)) from None
+        except asyncio.CancelledError:
+            if being_cancelled():  # and not just the spare, by `aclose` or to make room
+                raise
 
 
 def _check_spelling(plan: Plan, tools: list[Tool]) -> None:

@@ -17,6 +17,9 @@ async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T])
     """Await the work on the loop that it belongs to."""
     if loop is asyncio.get_running_loop():
         return await work
+    if not loop.is_running():
+        work.close()
+        raise RuntimeError("The task's event loop is not running; use the task on that loop.")
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 

@@ -1,13 +1,12 @@
 """Connections that wait for a task: spares, and those that a conversation keeps between its turns."""
 
 import asyncio
+import contextvars
 import os
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from code_agent.adapter import Adapter, Setup
 
@@ -23,13 +22,14 @@ Describe = Callable[["Site", Path], Setup]
 """The setup that a task wants, were it given this site and this private folder."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Waiting:
     link: "Link"
     after: str | None
     """For a conversation, the task that it served last; None for a spare, which has served none."""
     folder: tuple[int, int] | None
-    timer: asyncio.TimerHandle | None = None
+    taken: asyncio.Future[bool]
+    """Done when the wait is over: True if a task has the connection, False if it is to be closed."""
 
 
 class Spares:
@@ -41,7 +41,7 @@ class Spares:
 
     def __init__(self) -> None:
         self._waiting: list[_Waiting] = []
-        self._closing: set[asyncio.Task[None]] = set()
+        self._keepers: dict[_Waiting, asyncio.Task[None]] = {}
         self._seen: dict[Path, None] = {}
 
     def seen_before(self, workspace: Path) -> bool:
@@ -65,55 +65,50 @@ class Spares:
     def take(self, adapter: Adapter, describe: Describe, after: str | None = None) -> "Link | None":
         link = self.find(adapter, describe, after)
         for each in list(self._waiting):
-            if each.link is link:
-                self._forget(each)
-            elif after is not None and each.after == after:
-                self._discard(each)
+            if each.link is link or (after is not None and each.after == after):
+                self._release(each, taken=each.link is link)
         return link
 
     def put(self, link: "Link", after: str | None = None) -> None:
         link.attach(None)
-        self._waiting.append(entry := _Waiting(link, after, _identity(link.setup.workspace)))
-        entry.timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._discard, entry)
+        loop = asyncio.get_running_loop()
+        self._waiting.append(
+            entry := _Waiting(link, after, _identity(link.setup.workspace), loop.create_future())
+        )
+        self._keepers[entry] = keeper = loop.create_task(self._keep(entry), context=contextvars.Context())
+        keeper.add_done_callback(lambda _: self._keepers.pop(entry))
         alike = [each for each in self._waiting if (each.after is None) == (after is None)]
         for each in alike[: -(MAX_SPARES if after is None else MAX_CONVERSATIONS)]:
-            self._discard(each)
+            self._release(each)
 
-    async def aclose(self, after: str | None = None) -> None:
-        """Close the connection that one task left, or all."""
+    def discard(self, after: str | None = None) -> None:
+        """Start closing the connection that one task left, or all."""
         for each in list(self._waiting):
             if after is None or each.after == after:
-                self._discard(each)
-        if self._closing:
-            await asyncio.wait(self._closing)
+                self._release(each)
 
-    def close_with(self, owner: object) -> None:
-        """Close all when `owner` is dropped, so that an agent for each task leaves no spares behind."""
-        loop = asyncio.get_running_loop()
+    async def aclose(self, after: str | None = None) -> None:
+        self.discard(after)
+        if closing := [keeper for entry, keeper in self._keepers.items() if entry.taken.done()]:
+            await asyncio.wait(closing)
 
-        def discard_all() -> None:
-            for each in list(self._waiting):
-                self._discard(each)
+    def _release(self, entry: _Waiting, *, taken: bool = False) -> None:
+        if not entry.taken.done():
+            self._waiting.remove(entry)
+            entry.taken.set_result(taken)
 
-        def schedule() -> None:
-            with suppress(RuntimeError):  # a loop that has closed took its connections with it
-                loop.call_soon_threadsafe(discard_all)
-
-        weakref.finalize(owner, schedule).atexit = False
-
-    def _forget(self, entry: _Waiting) -> None:
-        self._waiting.remove(entry)
-        if entry.timer:
-            entry.timer.cancel()
-
-    def _discard(self, entry: _Waiting) -> None:
-        async def close() -> None:
-            await entry.link.close()
-            await entry.link.site.remove()
-
-        self._forget(entry)
-        self._closing.add(closing := asyncio.create_task(close()))
-        closing.add_done_callback(self._closing.discard)
+    async def _keep(self, entry: _Waiting) -> None:
+        """Unless a task takes it, close it: when it is discarded, dies or expires, or the event loop ends."""
+        ends: list[asyncio.Future[Any]] = [entry.taken, entry.link.ended]
+        try:
+            await asyncio.wait(ends, timeout=IDLE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._release(entry)
+            if not entry.taken.result():
+                try:
+                    await entry.link.close()
+                finally:
+                    await entry.link.site.remove()
 
 
 def _identity(folder: Path) -> tuple[int, int] | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from code_agent.callbacks import invoke
+from code_agent.callbacks import being_cancelled, invoke
 from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.events import Event, Phase
 from code_agent.loops import on_loop
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("code_agent")
 
-_delivering: ContextVar["Task | None"] = ContextVar("delivering", default=None)
+_delivering: ContextVar[str] = ContextVar("delivering", default="")
+"""Inside `on_event`, the id of its task."""
 
 
 class Task:
@@ -29,8 +30,12 @@ class Task:
     def __init__(self, run: "Run", on_finish: Callable[["Task", Result], None]) -> None:
         self.id: str = run.task_id
         self.session_id: str = run.recorder.session_id
+        self.workspace = run.plan.policy.folders[0]
+        """Where it works: `repo_path`, or a private copy that is deleted when it ends."""
         self.stream: EventStream = run.stream
         self._run: Run | None = run
+        self._prompted = False
+        """Once it has ended, whether it got as far as adding a prompt to its session."""
         self._loop = asyncio.get_running_loop()
         self._result = asyncio.create_task(self._finish(run, on_finish))
         listener = run.plan.options.on_event
@@ -49,18 +54,17 @@ class Task:
 
     async def wait(self, timeout: float | None = None) -> Result:
         """The Result, once `on_event` has seen every event. On TimeoutError the task goes on."""
-        waiting: list[asyncio.Task[Any]] = [self._result]
-        if self._listening and _delivering.get() is not self:
-            waiting.append(self._listening)
-        if not all(each.done() for each in waiting):
-            _, pending = await on_loop(self._loop, asyncio.wait(waiting, timeout=timeout))
+        if (run := self._run) and asyncio.current_task() in run.callers:
+            raise CodeAgentError("A tool or callback cannot wait for its own task, which is waiting for it.")
+        if unfinished := self._unfinished():
+            _, pending = await on_loop(self._loop, asyncio.wait(unfinished, timeout=timeout))
             if pending:
                 raise TimeoutError(f"The task {self.id} did not end within {timeout} s; it goes on.")
         return self._result.result()
 
     async def cancel(self) -> Result:
         """Stop the task, and return once its processes are gone. A finished task keeps its Result."""
-        if not self._loop.is_closed():
+        if self._unfinished():
             await on_loop(self._loop, self._cancel())
         return self._result.result()
 
@@ -68,9 +72,14 @@ class Task:
         """Steer the task: the model gets the text at its next request. Raises if the task has ended."""
         if not isinstance(text, str):
             raise ConfigError("send takes text.")
-        if self._run is None:
+        if (run := self._run) is None:
             raise CodeAgentError("The task has ended; resume its session to say more.")
-        await on_loop(self._loop, self._run.dialogue.send(str(parts_of(text)[0])))
+        await on_loop(self._loop, run.dialogue.send(str(parts_of(text)[0])))
+
+    def _unfinished(self) -> list[asyncio.Task[Any]]:
+        """What a caller has to wait for. `on_event` cannot wait for itself."""
+        listening = None if _delivering.get() == self.id else self._listening
+        return [each for each in (self._result, listening) if each and not each.done()]
 
     async def _wait_or_cancel(self) -> Result:
         try:
@@ -83,18 +92,18 @@ class Task:
         if self._run:
             self._run.stop()
         await asyncio.wait([self._result])
-        if self._listening and _delivering.get() is not self:
-            await asyncio.wait([self._listening], timeout=1)
-            self._listening.cancel()  # a callback that hangs must not make the task uncancellable
+        for listening in self._unfinished():
+            await asyncio.wait([listening], timeout=1)
+            listening.cancel()  # a callback that hangs must not make the task uncancellable
 
     async def _finish(self, run: "Run", on_finish: Callable[["Task", Result], None]) -> Result:
         result = await run.result()
-        self._run = None
+        self._run, self._prompted = None, run.dialogue.prompted
         on_finish(self, result)
         return result
 
     async def _deliver(self, listener: Callable[[Event], Any]) -> None:
-        _delivering.set(self)
+        _delivering.set(self.id)
         seen = 0
 
         def tell(events: Sequence[Event]) -> Any:
@@ -115,5 +124,7 @@ class Task:
                         await asyncio.sleep(0)
                 else:
                     await invoke(tell, self.stream.events[seen : seen + 1000])
-            except Exception:
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and being_cancelled():
+                    raise
                 log.exception("on_event raised; the task goes on.")
