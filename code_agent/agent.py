@@ -251,6 +251,10 @@ class Agent:
             "keep the Task to read an older one."
         )
 
+    def _forget(self, task: Task) -> None:
+        with self._lock:
+            self._remembered.pop(task, None)
+
     def _remember(self, task: Task, result: Result) -> None:
         size = _size(task, result)
         with self._lock:

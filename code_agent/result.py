@@ -1,14 +1,19 @@
 """What a finished task gives."""
 
+import asyncio
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.events import Outcome, Todo
 from code_agent.workspace.changes import FileChange
 from code_agent.workspace.turns import Turn
+
+if TYPE_CHECKING:
+    from code_agent.sessions.catalog import Sessions
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +60,27 @@ class Denial:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Check:
+    """How the caller's `check` command ended."""
+
+    passed: bool
+    timed_out: bool
+    output: str = field(repr=False)
+    """Its two ends, and the exit code if that is not 0."""
+    duration_s: float
+
+
+class Delivery:
+    """Whether an isolated task's patch is in the user's folder."""
+
+    def __init__(self, sessions: "Sessions | None", applied: bool = False) -> None:
+        self.sessions, self.applied = sessions, applied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Delivery, (None, self.applied)  # a store cannot be pickled
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
     """The outcome of a task. One that failed or was cancelled still has its diff and usage."""
 
@@ -76,6 +102,14 @@ class Result:
     todos: list[Todo]
     usage: Usage
     duration_s: float
+    check: Check | None = None
+    """None unless the option `check` was given and it ran."""
+    _delivery: Delivery | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def applied(self) -> bool:
+        """False for an isolated task until `apply`, and again after `undo`."""
+        return self._delivery is None or self._delivery.applied
 
     @property
     def diff(self) -> str:
@@ -89,10 +123,46 @@ class Result:
         if self.status == "cancelled":
             raise CodeAgentError(f"The task {self.task_id} was cancelled.")
 
+    async def apply(self) -> None:
+        """Bring an isolated task's change to `repo_path`, all or nothing. Raises ConflictError."""
+        if self._delivery is None:
+            raise CodeAgentError("This task was not isolated, so it made its change in repo_path itself.")
+        await self._deliver(self._delivery, applied=True)
+
+    async def _deliver(self, delivery: Delivery, *, applied: bool) -> None:
+        from code_agent.workspace.undo import apply, undo
+
+        async def work() -> None:
+            await (apply if applied else undo)(self.repo_path, self.patch)
+            delivery.applied = applied
+            if delivery.sessions and self.patch:
+                try:
+                    if applied:
+                        await delivery.sessions.note_apply(self.session_id, self.task_id, self.repo_path)
+                    else:
+                        await delivery.sessions.note_undo(self.session_id, self.task_id)
+                except CodeAgentError as error:  # the files have moved, so this is no failure
+                    logging.getLogger("code_agent").warning("The session does not show this: %s", error)
+
+        turn = Turn([self.repo_path])
+        try:
+            await turn.wait()
+            if self.patch and not (applied or delivery.applied):
+                raise CodeAgentError("This change has not been applied, so there is nothing to undo.")
+        except BaseException:
+            turn.release()
+            raise
+        # Once files move, that must be recorded, whatever becomes of the caller.
+        moving = asyncio.create_task(work())
+        moving.add_done_callback(lambda _: turn.release())
+        await asyncio.shield(moving)
+
     async def undo(self) -> None:
         """Take the change back, all or nothing. Raises ConflictError rather than overwrite a later edit."""
         from code_agent.workspace.undo import undo
 
+        if self._delivery:
+            return await self._deliver(self._delivery, applied=False)
         # In turn, or a task that is running there would report the undoing as its own change.
         turn = Turn([self.repo_path])
         try:

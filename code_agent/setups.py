@@ -20,11 +20,15 @@ class Setups:
     """Reads the host's variables and the repo's instructions once, at the moment when the task starts."""
 
     def __init__(self, plan: Plan, tools: Iterable[Tool], *, journal: bool) -> None:
-        self._plan, self._journal = plan, journal
+        self._plan, self._journal = plan, journal and not plan.mirror  # a journal names its workspace
         policy = plan.policy
         self.tools = wire_names(tool for tool in tools if policy.offers(tool.name))
         self._inherited = inherited_variables(os.environ, secrets=policy.mode == "permissive", keys=plan.keys)
         self._repo = repo_instructions(policy.folders[0], policy.unreadable)
+        self._given = plan.options.env
+        if mirror := plan.mirror:
+            self._inherited = {name: mirror.variable(value) for name, value in self._inherited.items()}
+            self._given = {name: mirror.variable(value) for name, value in self._given.items()}
 
     def sandbox(self, site: Site) -> Sandbox:
         plan, policy = self._plan, self._plan.policy
@@ -32,7 +36,7 @@ class Setups:
             **self._inherited,
             **({} if policy.mode == "permissive" else {"TMPDIR": str(site.scratch)}),
             "PWD": str(policy.folders[0]),
-            **plan.options.env,
+            **self._given,
             processes.MARKER: site.marker,
         }
         return Sandbox(policy, plan.wrap, site.scratch, env, plan.options.env)
@@ -44,6 +48,10 @@ class Setups:
         instructions = [
             sandbox.terms() if "Bash" in self.tools else "",
             others and f"These folders belong to the workspace too: {others}",
+            f"The workspace is a private copy of {plan.repo_path}. Where a path in that folder is named, use "
+            "the same path in the workspace, and leave the original alone."
+            if plan.mirror
+            else "",
             self._repo,
             own if isinstance(own, str) else "",
         ]

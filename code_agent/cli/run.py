@@ -15,6 +15,7 @@ from code_agent.errors import ConfigError
 
 if TYPE_CHECKING:
     from code_agent.agent import Agent
+    from code_agent.levels import Merged
     from code_agent.prompts import Prompt
     from code_agent.result import Result
     from code_agent.task import Task
@@ -39,15 +40,25 @@ _RULES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s PROMPT [options]"
+    parser.epilog = "Exit codes: 0 completed, 1 failed, 2 bad usage or config, 130 interrupted."
+    parser.add_argument("prompt", metavar="PROMPT", help="what to do; - reads it from standard input")
+    add_flags(parser)
+
+
+def add_flags(parser: argparse.ArgumentParser, *without: str) -> None:
+    """The flags that other commands share. Those in `without` are refused, and keep their defaults."""
+
+    def add(group: Any, name: str, **more: Any) -> None:
+        action = (argparse.ArgumentParser() if name in without else group).add_argument(name, **more)
+        parser.set_defaults(**{action.dest: action.default})
+
     def flag(group: Any, name: str, metavar: str, text: str, **more: Any) -> None:
-        group.add_argument(name, metavar=metavar, help=text, type=filled, **more)
+        add(group, name, metavar=metavar, help=text, type=filled, **more)
 
     def switch(group: Any, name: str, text: str) -> None:
         group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
 
-    parser.usage = "%(prog)s PROMPT [options]"
-    parser.epilog = "Exit codes: 0 completed, 1 failed, 2 bad usage or config, 130 interrupted."
-    parser.add_argument("prompt", metavar="PROMPT", help="what to do; - reads it from standard input")
     flag(parser, "--adapter", "NAME", "claude, codex or native (default: the first with credentials)")
     flag(parser, "--model", "NAME", "the model (default: the adapter's)")
     flag(parser, "--reasoning", "LEVEL", "off, low, medium or high")
@@ -56,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "--isolation", "KIND", "worktree to work in a private copy; `code-agent apply` follows")
     flag(parser, "--include-ignored", "PATH", "an ignored path for the copy, such as .venv", action="append")
     flag(parser, "--config", "FILE", "a TOML, JSON or YAML file, in place of your own")
-    parser.add_argument("--json", action="store_true", help="print one event a line, and nothing else")
+    add(parser, "--json", action="store_true", help="print one event a line, and nothing else")
     debug = "log each step and decision on standard error"
     parser.add_argument("--debug", action="store_true", default=None, help=debug)
     flag(parser, "--image", "PATH|URL", "a picture for the prompt", action="append", default=[])
@@ -65,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "--output-schema", "FILE", schema)
     sessions = parser.add_argument_group("sessions")
     flag(sessions, "--resume", "SESSION", "an id, a unique prefix, or last for this folder's latest")
-    sessions.add_argument("--fork", action="store_true", help="with --resume, go on in a copy of it")
+    add(sessions, "--fork", action="store_true", help="with --resume, go on in a copy of it")
     sessions.add_argument("--no-store", action="store_true", help="keep nothing: no resume and no undo")
     limits = parser.add_argument_group("limits", "The task fails, with its changes kept, once it has used:")
     for option, (name, metavar, check, text) in _LIMITS.items():
@@ -93,11 +104,8 @@ def main(args: argparse.Namespace) -> int:
     agent = _agent(args)
     merged = standing(agent)
     configured, written = merged.options, written_rules(merged)
-    rules = {kind: value for kind in _RULES if (value := getattr(args, kind))}
-    # The library would replace these two lists; a repeatable flag adds to them.
-    if args.auto_approve:
-        rules["auto_approve"] = [*written.auto_approve, *args.auto_approve]
-    folders = [*configured.additional_directories, *args.add_dir]
+    options = rules_and_folders(args, merged)
+    rules = options["tools"]
 
     answers = configured.output_schema is not None and not args.json
     screen, lines = Screen(sys.stderr if answers else sys.stdout, colour=not args.json), JsonLines()
@@ -110,7 +118,6 @@ def main(args: argparse.Namespace) -> int:
         raise ConfigError("An isolated task's change is kept in its session; drop --no-store.")
     transcript = Transcript(configured.repo_path)
     render = lines.spans if args.json else transcript.spans
-    options: dict[str, Any] = {"tools": rules, "additional_directories": folders}
     result = watch(agent, _prompt(args), screen, render, ask=can_ask(), started=started, **options)
 
     screen.show(lines.closing(result) if args.json else summary(result))
@@ -133,7 +140,26 @@ def main(args: argparse.Namespace) -> int:
     return {"completed": exits.DONE, "failed": exits.FAILED, "cancelled": exits.INTERRUPTED}[result.status]
 
 
+def rules_and_folders(args: argparse.Namespace, merged: "Merged") -> dict[str, Any]:
+    """The run options for the flags that add to the config file's lists."""
+    from code_agent.cli.choice import written_rules
+
+    rules = {kind: value for kind in _RULES if (value := getattr(args, kind))}
+    # The library would replace these two lists; a repeatable flag adds to them.
+    if args.auto_approve:
+        rules["auto_approve"] = [*written_rules(merged).auto_approve, *args.auto_approve]
+    return {"tools": rules, "additional_directories": [*merged.options.additional_directories, *args.add_dir]}
+
+
 def _agent(args: argparse.Namespace) -> "Agent":
+    from code_agent.cli.choice import choose
+
+    config, adapter, given = settings(args)
+    return choose(config, adapter, **given)
+
+
+def settings(args: argparse.Namespace) -> tuple[Path | None, str | None, dict[str, Any]]:
+    """The config file, the adapter, and the agent's defaults from the other flags."""
     from code_agent.cli.choice import choose, names_an_adapter, show_log, standing
     from code_agent.config import user_config
     from code_agent.options import parse_options
@@ -159,7 +185,7 @@ def _agent(args: argparse.Namespace) -> "Agent":
     if args.no_store:
         given["store"] = None
     show_log()
-    return choose(config, adapter, **given)
+    return config, adapter, given
 
 
 def _name_the_session(result: "Result", screen: Screen) -> None:
@@ -169,6 +195,8 @@ def _name_the_session(result: "Result", screen: Screen) -> None:
         with_sessions(lambda sessions: sessions.get(result.session_id))
     except ConfigError:  # a task that ended before its prompt was sent has stored nothing
         return
+    if result.patch and not result.applied:
+        screen.line(f"Nothing is applied yet. To apply: code-agent apply {shlex.quote(result.session_id)}")
     screen.line(f"To continue: code-agent run --resume {shlex.quote(result.session_id)} PROMPT", "dim")
 
 

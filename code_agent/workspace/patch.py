@@ -12,10 +12,10 @@ from code_agent.workspace.disk import display
 _START = b"diff --git "
 _HEADER = re.compile(
     rb"diff --git (?P<names>.+)\n"
-    rb"(?:old mode \d+\nnew mode (?P<changed_mode>\d+)\n)?"
+    rb"(?:old mode (?P<old_mode>\d+)\nnew mode (?P<changed_mode>\d+)\n)?"
     rb"(?:new file mode (?P<added>\d+)\n|deleted file mode (?P<deleted>\d+)\n)?"
     rb"(?:similarity index .+\nrename from (?P<source>.+)\nrename to (?P<target>.+)\n)?"
-    rb"(?P<index>index \w+\.\.(?P<oid>\w+)(?: (?P<mode>\d+))?\n)?"
+    rb"(?P<index>index (?P<old_oid>\w+)\.\.(?P<oid>\w+)(?: (?P<mode>\d+))?\n)?"
 )
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _WINDOW = 1 << 20
@@ -27,7 +27,9 @@ class Section:
 
     old_path: bytes | None
     new_path: bytes | None
+    old_mode: bytes | None
     new_mode: bytes | None
+    old_oid: str | None
     new_oid: str | None
     """None if the content is the same as before."""
     header: bytes
@@ -47,6 +49,8 @@ def sections(patch: bytes) -> Iterator[Section]:
             old_path=None if match["added"] else path or _unquote(match["source"]),
             new_path=None if match["deleted"] else path or _unquote(match["target"]),
             new_mode=match["added"] or match["changed_mode"] or match["mode"],
+            old_mode=match["deleted"] or match["old_mode"] or match["mode"],
+            old_oid=match["old_oid"].decode() if match["old_oid"] else None,
             new_oid=match["oid"].decode() if match["oid"] else None,
             header=match[0].removesuffix(match["index"] or b""),
             body=memoryview(patch)[match.end() : end],

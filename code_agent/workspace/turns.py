@@ -20,7 +20,9 @@ _inside: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
 class Turn:
     """A place in the queue. It is granted once every earlier turn that overlaps it has been released."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], *, shared: bool = False) -> None:
+        """`shared` turns only read, so they do not wait for each other."""
+        self._shared = shared
         self._folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
         self._granted: Future[None] = Future()
         self._granted.set_running_or_notify_cancel()  # So that a cancelled waiter cannot cancel it.
@@ -88,4 +90,6 @@ class Turn:
         return False
 
     def _overlaps(self, other: "Turn") -> bool:
+        if self._shared and other._shared:
+            return False
         return any(a.startswith(b) or b.startswith(a) for a in self._folders for b in other._folders)

@@ -1,4 +1,4 @@
-"""Takes a patch back out of a folder: all of it, or none."""
+"""Takes a patch back out of a folder, or puts one in: all of it, or none."""
 
 import asyncio
 import os
@@ -7,74 +7,105 @@ import stat
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
+from code_agent import processes
 from code_agent.errors import ConfigError, ConflictError, TaskError
 from code_agent.workspace.disk import SYMLINK, Disk, display, mode_of, parents
 from code_agent.workspace.git import Git, Processes
 from code_agent.workspace.objects import object_id
 from code_agent.workspace.patch import Section, sections
 
+Verb = Literal["undo", "apply"]
+
 
 async def undo(root: Path, patch: bytes) -> None:
     """Raises `ConflictError`, and changes nothing, if a file is no longer as the patch left it."""
+    await _in_thread(root, patch, "undo")
+
+
+async def apply(root: Path, patch: bytes) -> None:
+    """Raises `ConflictError`, and changes nothing, if a file is no longer as the patch found it."""
+    await _in_thread(root, patch, "apply")
+
+
+async def _in_thread(root: Path, patch: bytes, verb: Verb) -> None:
     if patch:
         try:
-            await asyncio.to_thread(_undo, root, patch)
+            await asyncio.to_thread(_rewind, root, patch, verb)
         except OSError as error:
-            raise TaskError("internal", f"Cannot undo the change in {root}: {error}") from error
+            raise TaskError("internal", f"Cannot {verb} the change in {root}: {error}") from error
 
 
-def _undo(root: Path, patch: bytes) -> None:
+def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
+    """Take the files from each section's new side to its old one. To apply, the sides are swapped first."""
     try:
-        parts = list(sections(patch))
+        parts = [part if verb == "undo" else _swapped(part) for part in sections(patch)]
     except ValueError as error:
-        raise ConfigError(f"Cannot undo this patch: {error}. Pass a result's `patch` as it is.") from error
+        raise ConfigError(f"Cannot {verb} this patch: {error}. Pass a result's `patch` as it is.") from error
     current = {part.new_path for part in parts if part.new_path}
     restored = {part.old_path for part in parts if part.old_path}
     for path in current | restored:
         if {b"", b".", b"..", b".git"} & set(path.lower().split(b"/")):
-            raise ConfigError(f"Cannot undo this patch: {display(path)} is not a file of the workspace.")
+            raise ConfigError(f"Cannot {verb} this patch: {display(path)} is not a file of the workspace.")
     root = root.resolve()
     algorithm = "sha256" if any(len(part.new_oid or "") == 64 for part in parts) else "sha1"
-    _check(Disk(root), parts, algorithm, current, restored)
+    _check(Disk(root), parts, algorithm, current, restored, verb)
 
-    # `git apply` can fail halfway, so it works on copies. Inside `root`, a rename can place them.
-    scratch = Path(tempfile.mkdtemp(prefix=".code-agent-undo-", dir=root))
-    draft, backup = scratch / "draft", scratch / "backup"
-    try:
-        draft.mkdir()
-        backup.mkdir()
+    # `git apply` can fail halfway, so it works on copies, where a crash leaves nothing behind.
+    with tempfile.TemporaryDirectory(dir=processes.temp_root()) as private:
+        (draft := Path(private, "draft")).mkdir()
         disk, drafts = Disk(root), Disk(draft)
         reversible = [part for part in parts if part.old_path]  # An added file has only to be removed.
         for path in {part.new_path for part in reversible if part.new_path}:
             os.makedirs(os.path.dirname(drafts.root + path), exist_ok=True)
             shutil.copy(disk.root + path, drafts.root + path, follow_symlinks=False)
         if reversible:
-            git = Git(Processes(), scratch / "git", top=draft, cwd=draft, algorithm=algorithm)
-            git.run("apply", "--reverse", "--whitespace=nowarn", stdin=b"".join(p.whole for p in reversible))
-        for part in parts:
-            if part.old_path and part.new_path:
-                _keep_permissions(disk.root + part.new_path, drafts.root + part.old_path)
-        _check(Disk(root), parts, algorithm, current, restored)
-        _swap(disk.root, drafts.root, os.fsencode(backup), current, restored)
-        shutil.rmtree(backup)
-        _prune(Disk(root), current)
-    finally:
-        # If even putting files back failed, the backup holds their only copies.
-        if not (backup.exists() and any(backup.iterdir())):
-            shutil.rmtree(scratch)
+            git = Git(Processes(), Path(private, "git"), top=draft, cwd=draft, algorithm=algorithm)
+            direction = ["--reverse"] if verb == "undo" else []
+            git.run("apply", *direction, "--whitespace=nowarn", stdin=b"".join(p.whole for p in reversible))
+        # Inside `root`, a rename can place them.
+        scratch = Path(tempfile.mkdtemp(prefix=f".code-agent-{verb}-", dir=root))
+        drafts, backup = Disk(scratch / "draft"), scratch / "backup"
+        try:
+            shutil.move(draft, scratch)
+            backup.mkdir()
+            _check(Disk(root), parts, algorithm, current, restored, verb)
+            for part in parts:
+                if part.old_path and part.new_path:
+                    _keep_permissions(disk.root + part.new_path, drafts.root + part.old_path)
+            _swap(disk.root, drafts.root, os.fsencode(backup), current, restored)
+            shutil.rmtree(backup)
+            _prune(Disk(root), current)
+        finally:
+            # If even putting files back failed, the backup holds their only copies.
+            if not (backup.exists() and any(backup.iterdir())):
+                shutil.rmtree(scratch)
+
+
+def _swapped(part: Section) -> Section:
+    return replace(
+        part, old_path=part.new_path, new_path=part.old_path, new_mode=part.old_mode, new_oid=part.old_oid
+    )
 
 
 def _check(
-    disk: Disk, parts: Sequence[Section], algorithm: str, current: set[bytes], restored: set[bytes]
+    disk: Disk,
+    parts: Sequence[Section],
+    algorithm: str,
+    current: set[bytes],
+    restored: set[bytes],
+    verb: Verb,
 ) -> None:
     conflicts = {part.new_path for part in parts if part.new_path and _was_edited(disk, part, algorithm)}
     conflicts.update(path for path in restored - current if _is_taken(disk, path, current))
     if conflicts:
         files = [display(path) for path in sorted(conflicts)]
         names = ", ".join(files[:10]) + (f" and {len(files) - 10} more" if len(files) > 10 else "")
-        message = f"Nothing was undone, because of later changes to {names}. Revert those first."
+        done = "undone" if verb == "undo" else "applied"
+        message = f"Nothing was {done}, because of later changes to {names}. Revert those first."
         raise ConflictError(message, files=files)
 
 

@@ -18,6 +18,7 @@ from code_agent.testing.conformance.approvals import TestApprovals, TestHooks
 from code_agent.testing.conformance.diffs import TestDiffs
 from code_agent.testing.conformance.everyday import TestEverydayWork
 from code_agent.testing.conformance.faults import TestFaults, TestLimits
+from code_agent.testing.conformance.isolation import TestIsolation
 from code_agent.testing.conformance.matrix import TestMatrix
 from code_agent.testing.conformance.mcp import TestMcp
 from code_agent.testing.conformance.output import TestOutput
@@ -34,6 +35,7 @@ __all__ = [
     "TestEverydayWork",
     "TestFaults",
     "TestHooks",
+    "TestIsolation",
     "TestLimits",
     "TestMatrix",
     "TestMcp",

@@ -1,0 +1,143 @@
+"""Gives one task to several agents, each in a private copy, and ranks what they made."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from code_agent.agent import Agent
+from code_agent.config import Choice, create_agent
+from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.options import parse_options
+from code_agent.prompts import Prompt
+from code_agent.result import Result
+from code_agent.task import Task
+
+if TYPE_CHECKING:
+    from code_agent.plan import Plan
+
+Entrant = Agent | Choice | Sequence[Choice]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """How one entrant did."""
+
+    name: str
+    """Its adapter, with the model if one was named, and a number if two are alike."""
+    result: Result
+    passed: bool
+    """Whether it can win: it completed, changed something and passed the check."""
+
+    @property
+    def lines(self) -> int:
+        """The lines added and removed. A file with neither, such as a binary one, counts as one."""
+        return sum(file.added + file.removed or 1 for file in self.result.files)
+
+
+class Standings(list[Entry]):
+    """Every entrant, the best first."""
+
+    @property
+    def winner(self) -> Entry | None:
+        """None if no entrant passed."""
+        return self[0] if self and self[0].passed else None
+
+
+async def race(
+    entrants: Sequence[Entrant],
+    prompt: Prompt,
+    *,
+    check: str | None = None,
+    first: bool = False,
+    require_change: bool = True,
+    **options: Any,
+) -> Standings:
+    """Nothing is applied: call `winner.result.apply()`. Cancelling this cancels every entrant.
+
+    An entrant is an agent, or anything that `create_agent` takes. `check` is a command that a good result
+    passes. With `first`, the first to pass wins and the others are cancelled. `options` are run options.
+    """
+    async with started(entrants, prompt, {**options, "check": check}) as tasks:
+        return await judge(tasks, first=first, require_change=require_change)
+
+
+@asynccontextmanager
+async def started(
+    entrants: Sequence[Entrant], prompt: Prompt, options: Mapping[str, Any]
+) -> AsyncIterator[dict[str, Task]]:
+    """The entrants' tasks by name, started once all have passed their checks. Leaving cancels them."""
+    if not isinstance(entrants, list | tuple) or not entrants:
+        raise ConfigError('A race takes a list of entrants, such as ["claude", "codex"].')
+    if isinstance(prompt, AsyncIterable):
+        raise ConfigError("Only one entrant could read an async prompt; give a race text.")
+    given = parse_options(options)
+    if given.isolation == "none" and "isolation" in given.model_fields_set:
+        raise ConfigError("The entrants of a race always work in private copies; leave isolation out.")
+    field = await asyncio.to_thread(_prepare, entrants, prompt, {**options, "isolation": "worktree"})
+    tasks: dict[str, Task] = {}
+
+    async def finish() -> None:
+        await asyncio.gather(*(task.cancel() for task in tasks.values()))
+        await asyncio.gather(*(agent.aclose() for agent, _ in field.values() if agent not in entrants))
+
+    async with AsyncExitStack() as exits:
+        exits.push_async_callback(lambda: asyncio.shield(finish()))
+        for name, (agent, plan) in field.items():
+            tasks[name] = await agent._launch(plan, agent.sessions)
+        yield tasks
+
+
+async def judge(tasks: Mapping[str, Task], *, first: bool, require_change: bool) -> Standings:
+    async def enter(name: str, task: Task) -> Entry:
+        result = await task.wait()
+        made = result.status == "completed" and bool(result.patch or not require_change)
+        return Entry(name, result, made and (result.check is None or result.check.passed))
+
+    running = [asyncio.create_task(enter(*each)) for each in tasks.items()]
+    try:
+        leader = None
+        for ending in asyncio.as_completed(running):
+            if (entry := await ending).passed and first and leader is None:
+                leader = entry
+                await asyncio.gather(*(task.cancel() for task in tasks.values()))
+        entries = [each.result() for each in running]
+        return Standings(sorted(entries, key=lambda entry: (entry is not leader, _rank(entry))))
+    finally:
+        for each in running:
+            each.cancel()
+
+
+def _rank(entry: Entry) -> tuple[float, ...]:
+    result, cost = entry.result, entry.result.usage.cost_usd
+    return (
+        not entry.passed,
+        result.status != "completed",
+        not entry.passed and not result.patch,
+        not (result.check and result.check.passed),
+        entry.lines,
+        math.inf if cost is None else cost,
+        result.duration_s,
+    )
+
+
+def _prepare(
+    entrants: Sequence[Entrant], prompt: Prompt, options: Mapping[str, Any]
+) -> "dict[str, tuple[Agent, Plan]]":
+    field: dict[str, tuple[Agent, Plan]] = {}
+    for number, entrant in enumerate(entrants, 1):
+        try:
+            agent = entrant if isinstance(entrant, Agent) else create_agent(entrant)
+            plan = agent._plan(prompt, [options])
+        except (ConfigError, UnsupportedError) as error:
+            raise type(error)(f"Entrant {number}: {error}") from error
+        if plan.options.session_id or (plan.options.resume and not plan.options.fork):
+            raise ConfigError("Entrants cannot share a session; drop session_id, and resume with fork=True.")
+        model = plan.legs[0].options.model
+        name = agent.adapter.name + (f":{model}" if isinstance(model, str) else "")
+        field[f"{name}#{number}" if name in field else name] = agent, plan
+    if len(folders := {str(plan.repo_path) for _, plan in field.values()}) > 1:
+        raise ConfigError(f"The entrants are in {' and '.join(sorted(folders))}; give the race a repo_path.")
+    return field

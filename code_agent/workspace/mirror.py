@@ -1,0 +1,60 @@
+"""Where an isolated task's copy is: under a private folder, at the whole path of the user's own."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from code_agent.workspace.changes import Changes
+from code_agent.workspace.disk import SYMLINK
+from code_agent.workspace.objects import object_id
+from code_agent.workspace.patch import Section, describe, sections
+
+
+@dataclass(frozen=True, slots=True)
+class Mirror:
+    """One prefix turns any path into its twin, so rules and links carry over without being parsed again."""
+
+    root: Path
+    origin: Path
+
+    @property
+    def workspace(self) -> Path:
+        return self.twin(self.origin)
+
+    def twin(self, path: str | Path) -> Path:
+        return Path(f"{self.root}{path}")
+
+    def variable(self, value: str) -> str:
+        """PATH and its like, with the copy in place of the user's folder wherever the copy has that path."""
+
+        def moved(entry: str) -> str:
+            inside = entry.startswith("/") and Path(os.path.normpath(entry)).is_relative_to(self.origin)
+            return str(self.twin(entry)) if inside and os.path.exists(self.twin(entry)) else entry
+
+        return ":".join(map(moved, value.split(":"))) if str(self.origin) in value else value
+
+    def text(self, content: bytes) -> bytes:
+        """A file's content, with the copy in place of the user's folder."""
+        origin = re.escape(os.fsencode(self.origin))
+        return re.sub(rb"(?<![\w./-])%s(?![\w.-])" % origin, lambda _: os.fsencode(self.workspace), content)
+
+    def homeward(self, changes: Changes, unreadable: Callable[[Path], bool]) -> Changes:
+        """The change, with its absolute links into the copy leading into the user's folder."""
+        if os.fsencode(self.root) not in changes.patch:
+            return changes
+        patch = b"".join(map(self._homeward, sections(changes.patch)))
+        files = describe(patch, lambda path: unreadable(self.workspace / os.fsdecode(path)))
+        return Changes(patch, sorted(files, key=lambda file: file.path))
+
+    def _homeward(self, part: Section) -> bytes:
+        whole = bytes(part.whole)
+        if SYMLINK not in (part.old_mode, part.new_mode):
+            return whole
+        for sign, oid in ((b"-", part.old_oid), (b"+", part.new_oid)):
+            prefix = b"\n" + sign + os.fsencode(self.root)
+            if oid and (found := re.search(re.escape(prefix) + rb"(/.*)\n\\", whole)):
+                home = object_id("sha256" if len(oid) == 64 else "sha1", found[1])
+                whole = whole.replace(prefix, b"\n" + sign).replace(oid.encode(), home.encode(), 1)
+        return whole

@@ -1,0 +1,61 @@
+import re
+import signal
+
+import pytest
+
+from code_agent.testing import ScriptedModel, say, shell, write
+
+CHECK = ("--check", "cat app.py; grep -q new app.py")
+
+
+@pytest.fixture
+def field(tmp_path):
+    """Flags for two entrants, of which the second passes."""
+    with ScriptedModel() as wrong, ScriptedModel() as right:
+        flags = []
+        for name, model, text in (("wrong", wrong, "\x1b[2Jbad\n"), ("right", right, "new\n")):
+            model.script(write("app.py", text), say("Done."))
+            config = tmp_path / f"{name}.toml"
+            config.write_text(f'adapter = "native"\nmodel = "openai/{name}"\nbase_url = "{model.url}/v1"\n')
+            flags += ["--agent", str(config)]
+        yield flags
+
+
+def test_piped_it_prints_plain_lines_and_applies_only_when_told(cli, field):
+    done = cli("race", "Fix it", *field, *CHECK)
+    assert (done.returncode, (cli.repo / "app.py").read_text()) == (0, "old\n")
+    assert "native:openai/right: checking\n" in done.stdout
+    assert re.search(r"^1  native:openai/right +completed +passed +\+1 -1 +[\d.]+ s", done.stdout, re.M)
+    assert "\x1b" not in done.stdout
+    assert cli("undo").returncode == 1
+    session = re.search(r"code-agent apply (\S+)", done.stderr)[1]
+    assert cli("apply", session).stdout == "applied app.py\n"
+    assert (cli("apply", session).returncode, (cli.repo / "app.py").read_text()) == (1, "new\n")
+
+
+def test_apply_takes_the_winner_and_undo_takes_it_back(cli, field):
+    assert cli("race", "Fix it", *field, *CHECK, "--apply").returncode == 0
+    assert (cli.repo / "app.py").read_text() == "new\n"
+    assert (cli("undo").returncode, (cli.repo / "app.py").read_text()) == (0, "old\n")
+
+
+def test_with_no_winner_nothing_is_applied(cli, field):
+    done = cli("race", "Fix it", *field, "--check", "false", "--apply")
+    assert (done.returncode, (cli.repo / "app.py").read_text()) == (1, "old\n")
+    assert "No entrant passed." in done.stdout
+
+
+def test_a_signal_cancels_every_entrant(cli, scripted_model):
+    scripted_model.script(shell("sleep 60"), repeat=True)
+    process = cli.start("race", "Wait", "--agent", "native", "--agent", "native", "--apply")
+    assert any("running" in line for line in process.stdout)
+    process.send_signal(signal.SIGINT)
+    assert (process.stdout.read().count(": cancelled"), process.wait(30)) == (2, 130)
+
+
+def test_an_isolated_run_says_how_to_apply_it(cli, scripted_model):
+    scripted_model.script(write("app.py", "new\n"), say("Done."))
+    done = cli.run("--isolation", "worktree")
+    assert ("code-agent apply" in done.stdout, "copy-" in done.stdout) == (True, False)
+    assert (cli.repo / "app.py").read_text() == "old\n"
+    assert (cli("apply", "last").returncode, (cli.repo / "app.py").read_text()) == (0, "new\n")
