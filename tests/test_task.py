@@ -178,7 +178,8 @@ async def test_the_stream_can_be_read_on_another_event_loop(agent, scripted_mode
 
 
 @pytest.mark.parametrize("fault", ["model", "prompt"])
-async def test_a_failed_result_travels_and_keeps_no_key_and_no_run(agent, scripted_model, fault):
+def test_a_failed_result_travels_and_keeps_no_key_and_no_run(scripted_model, tmp_path, fault):
+    agent = create_agent("native", repo_path=tmp_path, permission_mode="permissive")
     key = scripted_model.env["OPENAI_API_KEY"]
 
     async def turns():
@@ -188,12 +189,11 @@ async def test_a_failed_result_travels_and_keeps_no_key_and_no_run(agent, script
     def unused() -> None: ...
 
     scripted_model.script(fail(401, f"Bad key {key}") if fault == "model" else say("Done."))
-    result = await agent.prompt(turns(), custom_tools=[unused])
+    # On a loop that then ends, since a loop keeps its cancelled timers, and their contexts, for a while.
+    result = asyncio.run(agent.prompt(turns(), custom_tools=[unused]))
     held, unused = weakref.ref(unused), None
-    async with asyncio.timeout(5):
-        while held():  # finalizers and worker threads let go a moment later
-            await asyncio.sleep(0.05)
-            gc.collect()
+    gc.collect()
+    assert held() is None
     copy = pickle.loads(pickle.dumps(result))
     assert (copy.error.code, copy.usage) == ("auth" if fault == "model" else "internal", result.usage)
     with pytest.raises(CodeAgentError) as raised:
