@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from code_agent.adapter import Adapter, Capabilities
     from code_agent.agent import Agent
+    from code_agent.batch import BatchSummary, run_batch
     from code_agent.config import create_agent
     from code_agent.conversation import Conversation
     from code_agent.errors import CodeAgentError, ConfigError, ConflictError, TaskError, UnsupportedError
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "code_agent.adapter": "Adapter Capabilities",
     "code_agent.agent": "Agent",
+    "code_agent.batch": "BatchSummary run_batch",
     "code_agent.config": "create_agent",
     "code_agent.conversation": "Conversation",
     "code_agent.errors": "CodeAgentError ConfigError ConflictError TaskError UnsupportedError",
@@ -74,6 +76,7 @@ __all__ = [
     "Agent",
     "Allow",
     "ApprovalRequest",
+    "BatchSummary",
     "Capabilities",
     "Check",
     "ClaudeCodeAgent",
@@ -123,6 +126,7 @@ __all__ = [
     "event_json",
     "query",
     "register_provider",
+    "run_batch",
     "race",
     "tool",
 ]

@@ -1,5 +1,6 @@
 """Several turns of one session, on a connection that stays open between them."""
 
+import asyncio
 from typing import TYPE_CHECKING, Any, Self
 
 from code_agent.errors import ConfigError
@@ -21,6 +22,7 @@ class Conversation:
         self._agent, self._sessions = agent, sessions
         self._first = {key: options.pop(key) for key in _FIRST_TURN if key in options}
         self._options = options
+        self._carried: list[dict[str, Any]] = []
         self._last: Task | None = None
         self._heard: Task | None = None
         """The latest turn that is in the session. One that ended before its prompt left no trace."""
@@ -39,7 +41,7 @@ class Conversation:
         session = {"resume": self._heard.session_id, "fork": False} if self._heard else self._first
         self._starting = True
         try:
-            levels = [self._options | session, options]
+            levels = [*self._carried, self._options | session, options]
             self._last = await self._agent._start(prompt, levels, self._sessions, live=True)
         finally:
             self._starting = False
@@ -67,6 +69,12 @@ class Conversation:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    async def _move(self, agent: "Agent", carried: list[dict[str, Any]], options: dict[str, Any]) -> None:
+        """Go on with another agent, under the `carried` levels of options, if a turn with `options` could."""
+        await asyncio.to_thread(agent._plan, "-", [*carried, self._options, options])
+        await self.aclose()
+        self._agent, self._carried = agent, carried
 
     def _note_last(self) -> None:
         if self._last and self._last._prompted:

@@ -20,6 +20,8 @@ class Limits:
         self._options, self._meter, self._stream, self._stop = options, meter, stream, stop
         self.patient: set[object] = set()
         """Waits that have a timeout of their own, or are the caller's. None of them is a stall."""
+        self.budget: Callable[[], TaskError | None] = lambda: None
+        """A limit that the task shares with others."""
         self._woken = 0.0
         self._deadline: asyncio.TimerHandle | None = None
         self._watch: asyncio.TimerHandle | None = None
@@ -65,7 +67,7 @@ class Limits:
                 )
             if cost >= options.max_cost_usd:
                 return _limit(f"max_cost_usd of ${options.max_cost_usd:g}")
-        return None
+        return self.budget()
 
     def _check_silence(self) -> None:
         allowed = self._options.stall_timeout

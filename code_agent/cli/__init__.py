@@ -15,6 +15,8 @@ from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError
 
 _COMMANDS = {
     "run": "run one task",
+    "chat": "talk with an agent over several turns",
+    "batch": "run a file of tasks, and keep a result and a patch for each",
     "race": "give one task to several agents, and apply the best result",
     "apply": "bring an isolated task's change to its folder",
     "undo": "take back the latest task's change",

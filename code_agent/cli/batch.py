@@ -21,10 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("-j", "--concurrency", metavar="N", type=count, help=jobs)
     group.add_argument("--budget", metavar="USD", type=amount, help="dollars for all tasks, at list prices")
     group.add_argument("--budget-tokens", metavar="N", type=count, help="tokens for all tasks, in and out")
-    group.add_argument("--in-place", action="store_true", help="edit the folder itself, one task at a time")
+    isolation = "worktree (default), or none to edit the folder itself, one task at a time"
+    group.add_argument("--isolation", metavar="KIND", type=filled, help=isolation)
     group.add_argument("--json", action="store_true", help="print each result line, and nothing else")
-    group.add_argument("--no-store", action="store_true", help="keep no sessions")
-    add_flags(parser)
+    schema = "a JSON Schema for each task's output"
+    group.add_argument("--output-schema", metavar="FILE", type=filled, help=schema)
+    add_flags(parser, "--isolation", "--json", "--output-schema", "--image", "--resume", "--fork")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -36,7 +38,7 @@ def main(args: argparse.Namespace) -> int:
 
     config, adapter, given = settings(args)
     agent = choose(config, adapter, **given)
-    options = rules_and_folders(args, standing(agent)) | ({"isolation": "none"} if args.in_place else {})
+    options = rules_and_folders(args, standing(agent))
     file = Path(args.file)
     out = args.out or file.parent / f"{file.name.removesuffix('.jsonl')}.out"
     limits = args.concurrency or CONCURRENCY, args.budget, args.budget_tokens

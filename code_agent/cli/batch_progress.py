@@ -36,9 +36,12 @@ async def follow(batch: Batch, *, as_json: bool) -> BatchSummary:
             lost.append(error)
             batch.stop()
 
+    async def stop() -> None:
+        batch.stop()
+
     work = asyncio.create_task(batch.run(tell))
     try:
-        with stopped_by_signals(batch.stop):
+        with stopped_by_signals(stop):
             while not work.done():
                 await draw([])
                 await asyncio.wait([work], timeout=0.25)

@@ -68,7 +68,9 @@ class Chat:
     async def _talk(self) -> None:
         # What is wrong with the flags shows now, not after the first message is typed.
         plan = await asyncio.to_thread(self._agent._plan, "-", [self._vendors.options, {"on_approval": bool}])
-        self._screen.line(escaped(f"{title(self._agent)} in {plan.repo_path}, {plan.policy.mode} mode"), "bold")
+        self._screen.line(
+            escaped(f"{title(self._agent)} in {plan.repo_path}, {plan.policy.mode} mode"), "bold"
+        )
         if self._resumed:
             session = await self._sessions.get(self._resumed)
             self._screen.line(escaped(f"Resuming {session.id}: {session.title}"), "dim")
@@ -117,7 +119,9 @@ class Chat:
                 await asyncio.to_thread(self._screen.show, spans or [("No changes.\n", "")])
             case "/undo", ():
                 paths = await self._sessions.undo(self._session_id) if await self._patches() else []
-                self._screen.line("\n".join(f"undone {escaped(path)}" for path in paths) or "Nothing to undo.")
+                self._screen.line(
+                    "\n".join(f"undone {escaped(path)}" for path in paths) or "Nothing to undo."
+                )
             case "/cost", ():
                 rows = {**self._usage, "In all": [each for turns in self._usage.values() for each in turns]}
                 for label, turns in rows.items():
@@ -132,7 +136,9 @@ class Chat:
                 self._resumed = None
                 self._screen.line("This is a new session.")
             case "/help", ():
-                self._screen.line("\n".join([*(f"{each:8}{text}" for each, text in _COMMANDS.items()), _KEYS]))
+                self._screen.line(
+                    "\n".join([*(f"{each:8}{text}" for each, text in _COMMANDS.items()), _KEYS])
+                )
             case _:
                 problem = unknown("command", name, _COMMANDS)
                 if name in _COMMANDS:

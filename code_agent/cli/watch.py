@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,16 +40,16 @@ def watch(
             options["on_approval"] = approver.approve
         async with agent:
             task = await agent.run(prompt, **options)
-            with _cancelled_by_signals(task):
+            with stopped_by_signals(task.cancel):
                 started(task)
-                await _follow(task, screen, render, approver)
+                await follow(task, screen, render, approver)
                 return await task.wait()
 
     # Until there is a task, both signals raise KeyboardInterrupt.
     return asyncio.run(work())
 
 
-async def _follow(task: Task, screen: Screen, render: Render, approver: Approver | None) -> None:
+async def follow(task: Task, screen: Screen, render: Render, approver: Approver | None) -> None:
     def show(events: list[Event]) -> None:
         screen.show(span for event in events for span in render(event))
 
@@ -68,13 +68,13 @@ async def _follow(task: Task, screen: Screen, render: Render, approver: Approver
 
 
 @contextmanager
-def _cancelled_by_signals(task: Task) -> Iterator[None]:
+def stopped_by_signals(stop: Callable[[], Coroutine[Any, Any, object]]) -> Iterator[None]:
     loop = asyncio.get_running_loop()
-    first: list[tuple[float, asyncio.Task[Result]]] = []
+    first: list[tuple[float, asyncio.Task[object]]] = []
 
     def interrupt() -> None:
         if not first:
-            first.append((time.monotonic(), loop.create_task(task.cancel())))
+            first.append((time.monotonic(), loop.create_task(stop())))
         # A wrapper such as `timeout` delivers one signal twice. A later one means "now"; the lifeline tidies.
         elif time.monotonic() - first[0][0] > 1:
             os._exit(exits.INTERRUPTED)

@@ -87,7 +87,10 @@ class CommandLine:
         return self.processes[-1]
 
     def terminal(self, *arguments, adapter="native", **env):
-        argv = [COMMAND, "run", "Do the task", "--adapter", adapter, *arguments]
+        return self.on_terminal("run", "Do the task", "--adapter", adapter, *arguments, **env)
+
+    def on_terminal(self, *arguments, **env):
+        argv = [COMMAND, *arguments]
         self.terminals.append(Terminal(argv, self.repo, self._env({"TERM": "xterm-256color", **env})))
         return self.terminals[-1]
 
