@@ -12,8 +12,7 @@ import code_agent.agent
 from code_agent import ConfigError, NativeAgent, TaskError, create_agent, processes
 from code_agent.testing import call, fail, say, stall, write
 
-# openai-agents drops this coroutine when it is cancelled in the instant before its first request.
-pytestmark = [pytest.mark.timeout(40), pytest.mark.filterwarnings("ignore:coroutine 'run_single_turn'")]
+pytestmark = pytest.mark.timeout(40)
 
 
 @pytest.fixture(autouse=True, scope="module")

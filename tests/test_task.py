@@ -11,8 +11,7 @@ import pytest
 from code_agent import CodeAgentError, create_agent
 from code_agent.testing import call, fail, say, stall, write
 
-# openai-agents drops this coroutine when it is cancelled in the instant before its first request.
-pytestmark = [pytest.mark.timeout(40), pytest.mark.filterwarnings("ignore:coroutine 'run_single_turn'")]
+pytestmark = pytest.mark.timeout(40)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -83,6 +83,8 @@ class Conversation(RunHooks[None]):
         self._steering: list[str] | None = None
         """What the user has added since the last request; None outside a turn."""
         self._steps = 0
+        self._asked = False
+        self._turn: asyncio.Task[Any] | None = None
         self._agent = Agent[None](
             name="code_agent",
             instructions=instructions,
@@ -129,7 +131,7 @@ class Conversation(RunHooks[None]):
         """Take a few steps, and tell whether the model has more to do."""
         self._steps = 0
         try:
-            await Runner.run(self._agent, [], max_turns=None, hooks=self, run_config=self._config)
+            await self._run()
         except Rambling as rambling:
             self._history.add(user_message(self._repeats.correction("the same text")))
             self._host.retrying(TaskError("limit", "The model kept repeating itself."), rambling.message_id)
@@ -140,7 +142,24 @@ class Conversation(RunHooks[None]):
             return bool(self._requests)
         return True
 
+    async def _run(self) -> None:
+        """Cancelled before it asks for its first input, the Runner drops a coroutine, with a warning."""
+        self._asked, self._turn = False, asyncio.current_task()
+        running = asyncio.create_task(
+            Runner.run(self._agent, [], max_turns=None, hooks=self, run_config=self._config)
+        )
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:
+            if self._asked:
+                running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+            raise
+
     async def _next_input(self, data: CallModelData[None]) -> ModelInputData:
+        self._asked = True
+        if self._turn and self._turn.cancelling():
+            raise asyncio.CancelledError
         if requests := self._requests:
             circling = self._repeats.circling(requests)
             if any(each.output.images or tokens(each.output.text) > self._result_limit for each in requests):

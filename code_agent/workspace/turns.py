@@ -17,6 +17,15 @@ _queue: dict["Turn", None] = {}
 _inside: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
 
 
+def _forget_the_parents() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _queue.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)
+
+
 class Turn:
     """A place in the queue. It is granted once every earlier turn that overlaps it has been released."""
 
