@@ -50,6 +50,8 @@ _NOT_OFFERED = """
     ToolSearch Workflow
     """.split()  # noqa: SIM905
 """Claude Code's tools that no adapter has, so that forbidding them needs no rule."""
+_NOT_IN_THE_SDK = ("Copy", "Delete", "Move", "MultiEdit", "NotebookRead", "ReadMany")
+"""Off unless `tools` names them: they would get past a hook that watches Write, Edit or Read."""
 _NO_TIMEOUT = 365 * 86400
 
 
@@ -74,6 +76,7 @@ def translate(
         options, servers, own_mode=bool({"permission_mode", "permissionMode"} & {*run_options})
     )
     rules = partial(_rules, servers=servers)
+    unasked = () if isinstance(options.tools, list) else _NOT_IN_THE_SDK
     mapped = {ours: getattr(options, theirs) or None for theirs, ours in _RENAMED.items()}
     mapped |= {
         "permission_mode": MODES[approvals.mode],
@@ -84,7 +87,9 @@ def translate(
             "allow": [rule for rule in rules(options.tools) if "." not in rule.partition("(")[0]]
             if isinstance(options.tools, list)
             else None,
-            "deny": rules([rule for rule in options.disallowed_tools if rule not in _NOT_OFFERED]),
+            "deny": rules(
+                [rule for rule in (*options.disallowed_tools, *unasked) if rule not in _NOT_OFFERED]
+            ),
             **({"auto_approve": approvals.patterns} if approvals.patterns else {}),
         },
         "system_prompt": _system_prompt(options.system_prompt),
