@@ -99,7 +99,12 @@ async def test_submodules_have_their_history_and_no_hook_or_filter_runs(rig):
     command = (
         "git status -s; echo 1 >> lib/app.py; git status -s; git -C lib log --format=%s; git commit -qam x"
     )
-    result = await isolated(rig, shell(command), permission_mode="permissive")
+    history = tree(rig.repo / ".git")
+    # Not by timestamps: unconfined, git touches a borrowed object in place of writing it again.
+    result = await rig.finish(
+        await rig.start(shell(command), say("Done."), isolation="worktree", permission_mode="permissive")
+    )
+    assert tree(rig.repo / ".git") == history
     assert lines(result)[:2] == [" m lib", "Start"]
     assert [file.path for file in result.files] == ["lib/app.py"]
     assert not (rig.outside / "ran").exists()
@@ -239,3 +244,15 @@ async def test_what_cannot_be_isolated_is_refused(rig):
         await rig.agent.run("Go.", check="true")
     with pytest.raises(CodeAgentError, match="not isolated"):
         await (await rig.run()).apply()
+
+
+async def test_a_copy_that_fails_or_is_cancelled_leaves_nothing(rig, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    task = await rig.start(stall(), isolation="worktree")
+    assert (await task.cancel()).status == "cancelled"
+    monkeypatch.setattr("code_agent.workspace.worktree._copy_file", full)
+    result = await rig.agent.prompt("Go.", isolation="worktree", check="true")
+    assert ("No space left" in result.error.message, result.check) == (True, None)
+    assert not list(processes.temp_root().glob("copy-*"))

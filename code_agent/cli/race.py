@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from code_agent.cli import exits
-from code_agent.cli.arguments import amount, count, filled
+from code_agent.cli.arguments import amount, filled
+from code_agent.cli.run import _prompt, add_flags, rules_and_folders, settings
 from code_agent.cli.screen import Screen, escaped, note
 from code_agent.errors import ConfigError, ConflictError
 
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
     from code_agent.agent import Agent
     from code_agent.racing import Entry, Standings
 
-_OPTIONS = (
-    *("repo_path", "check", "check_timeout", "include_ignored", "permission_mode", "network", "sandbox"),
-    *("max_turns", "max_cost_usd", "timeout"),
+_NOT_HERE = (
+    *("--adapter", "--model", "--add-dir", "--isolation"),
+    *("--json", "--output-schema", "--resume", "--fork"),
 )
 
 
@@ -36,31 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--first", action="store_true", help="stop the others once one passes")
     applying = "apply the winner without asking (default: ask on a terminal, and else apply none)"
     parser.add_argument("--apply", action=argparse.BooleanOptionalAction, help=applying)
-    flag("--repo", "DIR", "the folder (default: the current one)", dest="repo_path")
-    flag("--include-ignored", "PATH", "an ignored path to copy too, such as .venv", action="append")
-    flag("--config", "FILE", "a TOML, JSON or YAML file, in place of your own")
-    flag("--mode", "MODE", "strict, auto (default) or permissive", dest="permission_mode")
-    flag("--deny", "RULE", "never run it, in any mode", action="append", default=[])
-    parser.add_argument("--network", action=argparse.BooleanOptionalAction, help="open the network")
-    flag("--sandbox", "KIND", "auto (default), or external if this container is the boundary")
-    flag("--max-turns", "N", "model requests for each entrant", count)
-    flag("--max-cost", "USD", "dollars for each entrant, at list prices", amount, dest="max_cost_usd")
-    flag("--timeout", "SECONDS", "seconds for each entrant, without its check", amount)
+    add_flags(parser, *_NOT_HERE)
 
 
 def main(args: argparse.Namespace) -> int:
     import asyncio
 
     from code_agent.cli.approval import can_ask
-    from code_agent.cli.run import _standard_input
     from code_agent.cli.scoreboard import follow, reasons
 
-    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    if args.deny:
-        options["tools"] = {"deny": args.deny}
-    agents = [_entrant(name, args.config) for name in args.agent]
-    prompt = _standard_input() if args.prompt == "-" else args.prompt
-    standings, interrupted = asyncio.run(follow(agents, prompt, options, first=args.first))
+    options = {"check": args.check, "check_timeout": args.check_timeout}
+    agents = [_entrant(name, args) for name in args.agent]
+    standings, interrupted = asyncio.run(follow(agents, _prompt(args), options, first=args.first))
+    stored = all(agent.sessions.store for agent in agents)
     screen = Screen(sys.stdout)
     screen.show(reasons(standings))
     chosen = standings.winner if args.apply and not interrupted else None
@@ -70,28 +59,32 @@ def main(args: argparse.Namespace) -> int:
         if chosen:
             asyncio.run(chosen.result.apply())
     except (ConflictError, KeyboardInterrupt):
-        _name_the_sessions(standings)
+        if stored:
+            _name_the_sessions(standings)
         raise
     if chosen:
         screen.show((f"applied {escaped(file.path)}\n", "") for file in chosen.result.files)
-        note(f"That was {escaped(chosen.name)}'s change. To take it back: code-agent undo")
-    else:
+        note(f"That was {escaped(chosen.name)}'s change." + " To take it back: code-agent undo" * stored)
+    elif stored:
         _name_the_sessions(standings)
     return exits.INTERRUPTED if interrupted else exits.DONE if standings.winner or chosen else exits.FAILED
 
 
-def _entrant(text: str, config: str | None) -> "Agent":
+def _entrant(text: str, args: argparse.Namespace) -> "Agent":
     """Your own config holds for an adapter that is named; an entrant's file takes its place."""
-    from code_agent.cli.choice import choose
-    from code_agent.config import user_config
+    from code_agent.cli.choice import choose, standing
     from code_agent.config_file import FORMATS
 
+    config, adapter, given = settings(args)
     if Path(text).suffix.lower() in FORMATS:
-        return choose(Path(text), None)
-    adapter, colon, model = text.partition(":")
-    if not adapter or (colon and not model):
-        raise ConfigError(f"--agent {text!r} is not ADAPTER, ADAPTER:MODEL or a config file.")
-    return choose(Path(config) if config else user_config(), adapter, model=model or None)
+        config = Path(text)
+    else:
+        adapter, colon, model = text.partition(":")
+        if not adapter or (colon and not model):
+            raise ConfigError(f"--agent {text!r} is not ADAPTER, ADAPTER:MODEL or a config file.")
+        given["model"] = model or None
+    rules = rules_and_folders(args, standing(choose(config, adapter, **given)))["tools"]
+    return choose(config, adapter, tools=rules, **given)
 
 
 def _ask(standings: "Standings", screen: Screen) -> "Entry | None":

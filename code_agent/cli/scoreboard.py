@@ -2,25 +2,24 @@
 
 import asyncio
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from code_agent.agent import Agent
-from code_agent.cli import exits
 from code_agent.cli.advice import in_flags
 from code_agent.cli.screen import Screen, Span, escaped
+from code_agent.cli.watch import stopped_by_signals
+from code_agent.prompts import Prompt
 from code_agent.racing import Standings, judge, started
 from code_agent.result import Result
 from code_agent.task import Task
 
 _HEADINGS = ("#", "entrant", "status", "check", "lines", "time", "cost")
 _STYLES = {"completed": "green", "passed": "green", "failed": "red", "timed out": "red", "cancelled": "dim"}
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CHECK_LINES = 8
 
 
@@ -68,10 +67,16 @@ class _Row:
 
 
 async def follow(
-    agents: Sequence[Agent], prompt: str, options: Mapping[str, Any], *, first: bool
+    agents: Sequence[Agent], prompt: Prompt, options: Mapping[str, Any], *, first: bool
 ) -> tuple[Standings, bool]:
     """Run the race and close its agents. Gives the standings, and whether a signal ended it."""
     screen, live = Screen(sys.stdout), sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+    interrupted = asyncio.Event()
+
+    async def stop() -> None:
+        interrupted.set()
+        await asyncio.gather(*(task.cancel() for task in tasks.values()))
 
     def changed(row: _Row) -> None:
         if not live:
@@ -81,7 +86,7 @@ async def follow(
         for agent in agents:
             await stack.enter_async_context(agent)
         tasks = await stack.enter_async_context(started(agents, prompt, options))
-        signals = stack.enter_context(_cancelled_by_signals(list(tasks.values())))
+        stack.enter_context(stopped_by_signals(stop))
         rows = {name: _Row(name) for name in tasks}
         if live:
             from rich.live import Live
@@ -99,7 +104,7 @@ async def follow(
             asyncio.gather(*(rows[name].follow(task, changed) for name, task in tasks.items())),
         )
     screen.show(_table([rows[entry.name].cells(place) for place, entry in enumerate(standings, 1)]))
-    return standings, bool(signals)
+    return standings, interrupted.is_set()
 
 
 def reasons(standings: Standings) -> Iterator[Span]:
@@ -126,24 +131,3 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[Span]:
             style = "bold" if row is _HEADINGS else _STYLES.get(cell, "")
             yield cell.ljust(width) if column < 4 else cell.rjust(width), style
             yield "\n" if column == len(widths) - 1 else "  ", ""
-
-
-@contextmanager
-def _cancelled_by_signals(tasks: Sequence[Task]) -> Iterator[list[tuple[float, object]]]:
-    loop = asyncio.get_running_loop()
-    first: list[tuple[float, object]] = []
-
-    def interrupt() -> None:
-        if not first:
-            first.append((time.monotonic(), asyncio.gather(*(task.cancel() for task in tasks))))
-        elif time.monotonic() - first[0][0] > 1:
-            os._exit(exits.INTERRUPTED)
-
-    for each in _SIGNALS:
-        loop.add_signal_handler(each, interrupt)
-    try:
-        yield first
-    finally:
-        for each in _SIGNALS:
-            loop.remove_signal_handler(each)
-            signal.signal(each, signal.default_int_handler)

@@ -186,7 +186,9 @@ class Sandbox:
             scratch=self._scratch,
             hidden=processes.temp_root(),
             copy=policy.copy,
-            needed=_existing([*policy.folders, *policy.borrowed, *history, *search_path, home, Path(sys.prefix)]),
+            needed=_existing(
+                [*policy.folders, *policy.borrowed, *history, *search_path, home, Path(sys.prefix)]
+            ),
             env=env,
         )
 

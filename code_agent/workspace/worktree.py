@@ -40,6 +40,7 @@ class Worktree:
         self._target = os.path.join(os.fsencode(mirror.workspace), b"")
         self._processes = Processes()
         self._links: list[bytes] = []
+        self._outward: set[Path] = set()
         self._folders: list[bytes] = []
         self.borrowed: list[Path] = [mirror.origin]
         """The user's folders that the copy reads from."""
@@ -77,6 +78,7 @@ class Worktree:
             self._lend(top)
             self._link_surroundings(top)
             relinked = [path for path in self._links if self._link(path)]
+            self._link_outward()
             if found.repository.git_dir:
                 overlook(found.git, found.repository, mirror.twin(top), relinked)
 
@@ -166,12 +168,17 @@ class Worktree:
         moves = inside and os.path.isabs(text)
         os.symlink(os.fsencode(mirror.twin(target) if moves else text), self._target + path)
         if not inside and not os.path.isabs(text):
-            twin = mirror.twin(written)
-            # Beyond a link to the surroundings lie the user's own folders.
+            self._outward.add(written)
+        return moves
+
+    def _link_outward(self) -> None:
+        """Where a relative link leaves the copy, put a link to its real target."""
+        for target in sorted(self._outward):
+            twin = self._mirror.twin(target)
+            # Beyond an earlier link lie the user's own folders.
             if not os.path.lexists(twin) and Path(os.path.realpath(twin)) == twin:
                 twin.parent.mkdir(parents=True, exist_ok=True)
-                twin.symlink_to(written)
-        return moves
+                twin.symlink_to(target)
 
 
 def _copy_file(source: int, path: bytes, status: os.stat_result) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 from code_agent.testing import ScriptedModel, say, shell, write
 
-CHECK = ("--check", "cat app.py; grep -q new app.py")
+CHECK = ("--check", "sleep 0.5; cat app.py; grep -q new app.py")
 
 
 @pytest.fixture
@@ -59,3 +59,13 @@ def test_an_isolated_run_says_how_to_apply_it(cli, scripted_model):
     assert ("code-agent apply" in done.stdout, "copy-" in done.stdout) == (True, False)
     assert (cli.repo / "app.py").read_text() == "old\n"
     assert (cli("apply", "last").returncode, (cli.repo / "app.py").read_text()) == (0, "new\n")
+
+
+def test_on_a_terminal_it_shows_a_live_table_and_asks(cli, field):
+    terminal = cli.on_terminal("race", "Fix it", *field, *CHECK)
+    terminal.expect("checking")
+    terminal.expect("Apply which? 1, 2,")
+    terminal.type("d 2\n")
+    terminal.expect("+\\x1b[2Jbad")
+    terminal.type("1\n")
+    assert (terminal.wait(), (cli.repo / "app.py").read_text()) == (0, "new\n")
