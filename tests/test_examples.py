@@ -136,12 +136,12 @@ def test_the_service_streams_and_cancels_when_its_client_leaves(scripted_model, 
     ("name", "chosen"),
     [
         ("test_integration.py", ""),
-        ("test_chat_adapter.py", "not (TestMatrix or TestMcp or TestEverydayWork or TestLimits)"),
+        ("test_chat_adapter.py", "TestTasks or TestFaults or TestHooks or TestSessions or TestTools"),
     ],
 )
 @pytest.mark.timeout(600)
 def test_the_examples_that_are_tests(name, chosen, tmp_path):
-    """The slow half of the conformance suite is left to `pytest examples`."""
+    """Of the conformance suite, what leans on the adapter most. `pytest examples` runs it all."""
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", EXAMPLES / name, "-k", chosen]
     done = subprocess.run([*command, "--basetemp", tmp_path / "inner"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -232,7 +232,12 @@ class Narrator:
         yield from self._close_text(parent)
         reply = self._replies[parent]
         if not reply.blocks:
-            empty = {"type": "message", "role": "assistant", "content": [], "stop_reason": None}
+            empty: dict[str, Any] = {
+                "type": "message",
+                "role": "assistant",
+                "content": [],
+                "stop_reason": None,
+            }
             message = {"id": reply.id, "model": self._model(parent), **empty, "usage": _usage([])}
             yield from self._partial(parent, "message_start", message=message)
         reply.blocks += 1
