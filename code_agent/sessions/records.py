@@ -15,6 +15,8 @@ VERSION = 1
 
 Role = Literal["user", "assistant", "tool_call", "tool_result", "diff", "patch", "undo"]
 _ROLES = get_args(Role)
+_SLICE = 12 << 16
+"""Base64 keeps the GIL, so one large call stalls the event loop even from a thread. A multiple of 3 and 4."""
 
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, ConfigError)
 """What `from_json` raises for data that `to_json` did not write."""
@@ -76,11 +78,11 @@ class Message:
         if self.input is not None:
             data["input"] = json.loads(json.dumps(dict(self.input), default=str, skipkeys=True))
         if self.patch is not None:
-            data["patch"] = base64.b64encode(self.patch).decode()
+            data["patch"] = _to_base64(self.patch)
         if self.repo_path:
             data["repo_path"] = str(self.repo_path)
         if self.images:
-            data["images"] = [image.base64 for image in self.images]
+            data["images"] = [_to_base64(image.data) for image in self.images]
         return data
 
     @classmethod
@@ -89,14 +91,23 @@ class Message:
         if data["role"] not in _ROLES or not isinstance(data.get("text", ""), str):
             raise ValueError("a message has an unknown role, or text that is not a string")
         if "patch" in data:
-            fields["patch"] = base64.b64decode(data["patch"], validate=True)
+            fields["patch"] = _from_base64(data["patch"])
         if "repo_path" in data:
             fields["repo_path"] = Path(data["repo_path"])
         if "images" in data:
-            fields["images"] = tuple(Image(base64.b64decode(each, validate=True)) for each in data["images"])
+            fields["images"] = tuple(Image(_from_base64(each)) for each in data["images"])
         return cls(**fields)
 
 
 def encodable(text: str) -> str:
     """The text without NULs and lone surrogates, which databases and model servers refuse."""
     return text.encode(errors="replace").decode().replace("\0", "?")
+
+
+def _to_base64(data: bytes) -> str:
+    return "".join(base64.b64encode(data[at : at + _SLICE]).decode() for at in range(0, len(data), _SLICE))
+
+
+def _from_base64(text: str) -> bytes:
+    slices = (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
+    return b"".join(base64.b64decode(each, validate=True) for each in slices)
