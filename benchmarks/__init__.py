@@ -1,0 +1,1 @@
+"""Speed and memory, beside the official SDKs. See docs/benchmarks.md."""
