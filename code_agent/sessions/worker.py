@@ -22,9 +22,6 @@ class Worker:
     _owner: int
     _alive: bool
 
-    _alive: bool
-    _owner: int
-
     def __init__(self, linger_s: float = 0.0, rest: Callable[[], None] = lambda: None) -> None:
         self._linger_s, self._rest = linger_s, rest
         self._reset()
