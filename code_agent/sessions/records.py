@@ -11,7 +11,7 @@ from code_agent.errors import ConfigError
 from code_agent.images import Image
 
 VERSION = 1
-"""Of the stored format. Raise it, and keep reading the old one, whenever a record or a table changes."""
+"""Of the stored format. If a record or a table changes: raise it, add a fixture, keep reading the old."""
 
 Role = Literal["user", "assistant", "tool_call", "tool_result", "diff", "patch", "undo"]
 _ROLES = get_args(Role)
