@@ -125,9 +125,9 @@ __all__ = [
     "create_agent",
     "event_json",
     "query",
+    "race",
     "register_provider",
     "run_batch",
-    "race",
     "tool",
 ]
 

@@ -71,9 +71,9 @@ class Check:
 
 
 class Delivery:
-    """Whether an isolated task's patch is in the user's folder."""
+    """Whether a task's patch is in the user's folder, and the sessions that record it."""
 
-    def __init__(self, sessions: "Sessions | None", applied: bool = False) -> None:
+    def __init__(self, sessions: "Sessions | None", applied: bool) -> None:
         self.sessions, self.applied = sessions, applied
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,12 +104,13 @@ class Result:
     duration_s: float
     check: Check | None = None
     """None unless the option `check` was given and it ran."""
-    _delivery: Delivery | None = field(default=None, repr=False, compare=False)
+    _isolated: bool = field(default=False, repr=False)
+    _delivery: Delivery = field(repr=False, compare=False)
 
     @property
     def applied(self) -> bool:
-        """False for an isolated task until `apply`, and again after `undo`."""
-        return self._delivery is None or self._delivery.applied
+        """Whether the change is in `repo_path`: not before an isolated task's `apply`, or after `undo`."""
+        return self._delivery.applied
 
     @property
     def diff(self) -> str:
@@ -125,12 +126,18 @@ class Result:
 
     async def apply(self) -> None:
         """Bring an isolated task's change to `repo_path`, all or nothing. Raises ConflictError."""
-        if self._delivery is None:
+        if not self._isolated:
             raise CodeAgentError("This task was not isolated, so it made its change in repo_path itself.")
-        await self._deliver(self._delivery, applied=True)
+        await self._deliver(applied=True)
 
-    async def _deliver(self, delivery: Delivery, *, applied: bool) -> None:
+    async def undo(self) -> None:
+        """Take the change back, all or nothing. Raises ConflictError rather than overwrite a later edit."""
+        await self._deliver(applied=False)
+
+    async def _deliver(self, *, applied: bool) -> None:
         from code_agent.workspace.undo import apply, undo
+
+        delivery = self._delivery
 
         async def work() -> None:
             await (apply if applied else undo)(self.repo_path, self.patch)
@@ -144,11 +151,12 @@ class Result:
                 except CodeAgentError as error:  # the files have moved, so this is no failure
                     logging.getLogger("code_agent").warning("The session does not show this: %s", error)
 
+        # In turn, or a task that is running there would report this as its own change.
         turn = Turn([self.repo_path])
         try:
             await turn.wait()
             if self.patch and not (applied or delivery.applied):
-                raise CodeAgentError("This change has not been applied, so there is nothing to undo.")
+                raise CodeAgentError("This change is not applied, so there is nothing to undo.")
         except BaseException:
             turn.release()
             raise
@@ -156,17 +164,3 @@ class Result:
         moving = asyncio.create_task(work())
         moving.add_done_callback(lambda _: turn.release())
         await asyncio.shield(moving)
-
-    async def undo(self) -> None:
-        """Take the change back, all or nothing. Raises ConflictError rather than overwrite a later edit."""
-        from code_agent.workspace.undo import undo
-
-        if self._delivery:
-            return await self._deliver(self._delivery, applied=False)
-        # In turn, or a task that is running there would report the undoing as its own change.
-        turn = Turn([self.repo_path])
-        try:
-            await turn.wait()
-            await undo(self.repo_path, self.patch)
-        finally:
-            turn.release()

@@ -320,5 +320,6 @@ class Run:
             usage=self.meter.usage(),
             duration_s=duration,
             check=self._check,
-            _delivery=Delivery(self.sessions) if self.worktree else None,
+            _isolated=self.worktree is not None,
+            _delivery=Delivery(self.sessions, applied=self.worktree is None),
         )

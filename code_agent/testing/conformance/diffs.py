@@ -86,4 +86,5 @@ class TestDiffs:
         assert not (rig.repo / "app.py").exists()
         rig.put("new", "1\n")
         await result.undo()
-        assert tree(rig.repo) == start
+        assert (tree(rig.repo), result.applied) == (start, False)
+        assert (await rig.agent.sessions.messages(result.session_id))[-1].role == "undo"

@@ -25,7 +25,7 @@ class TestIsolation:
             assert line in result.tool_calls[0].output.splitlines()
         assert [file.path for file in result.files] == ["app.py", "copied.txt"]
         assert (tree(rig.repo), tree(rig.repo / ".git"), task.workspace.exists()) == (start, history, False)
-        with pytest.raises(CodeAgentError, match="not been applied"):
+        with pytest.raises(CodeAgentError, match="not applied"):
             await result.undo()
         assert await rig.agent.sessions.undo(repo_path=rig.repo) == []
 
