@@ -1,6 +1,6 @@
 """`python -m code_agent`."""
 
-from code_agent.cli import main
+from code_agent.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(program())

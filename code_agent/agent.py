@@ -13,6 +13,7 @@ from code_agent.adapter import Adapter, Capabilities
 from code_agent.conversation import Conversation
 from code_agent.errors import ConfigError
 from code_agent.levels import merge, one_policy
+from code_agent.loading import loading
 from code_agent.loops import block_on, on_loop
 from code_agent.options import Options, parse_options
 from code_agent.prompts import Prompt
@@ -209,11 +210,12 @@ class Agent:
 
     def _plan(self, prompt: Prompt, options: Sequence[Mapping[str, Any]]) -> "Plan":
         # Imported here, in a thread: making an agent stays cheap, and the event loop stays free.
-        import code_agent.run  # noqa: F401
-        from code_agent.plan import make_plan
+        with loading("core"):
+            import code_agent.run  # noqa: F401
+            from code_agent.plan import make_plan
 
         levels = [self._shared, self.defaults, *map(parse_options, options)]
-        return make_plan(self.adapters, prompt, levels, self.alternatives)
+        return make_plan(self.adapters, prompt, levels, self.alternatives, self.sessions.places())
 
     def _equipment(self, *, live: bool) -> "Equipment":
         from code_agent.equipment import Equipment
@@ -238,6 +240,7 @@ class Agent:
         for loop in loops:
             if loop.is_running():
                 await on_loop(loop, self._close_here())
+        await self.sessions.aclose()
 
     async def _close_here(self) -> None:
         await asyncio.gather(self._spares().aclose(), self._bridge.aclose())

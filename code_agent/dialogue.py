@@ -151,6 +151,8 @@ class Dialogue:
                 preface, self._preface = self._preface, ""
                 assert self._host
                 self._host.begin_turn()
+                if run.reporter:
+                    run.reporter.prompted()
                 if run.trace:
                     run.trace.turn(parts)
                 await link.turn([preface, *parts] if preface else parts)
@@ -205,6 +207,7 @@ class Dialogue:
         self._waited = link is not None
         if link is None:
             assert run.site
+            await run.before_connecting()
             setup = describe(run.site, run.site.private())
             if journal and setup.journal:
                 await asyncio.to_thread(_copy, journal, setup.journal)

@@ -148,6 +148,8 @@ class TaskHost:
         entry = self._begin(call)
         run.limits.patient.add(self._key(call))  # an approval has its own timeout
         try:
+            if run.reporter and self._may_write(call):
+                await run.reporter.ready()  # what a hook or an approver changes is in the diff too
             with run.inside():
                 permit = await run.gate.admit(call, read_only=self._reads_only(call))
             entry.call = permit.call
@@ -256,9 +258,8 @@ class TaskHost:
     async def _clear_the_way(self, entry: _Open, reach: Reach) -> tuple[str, ...]:
         """Have the baseline and the sandbox ready for a call that the gate lets through."""
         run, call = self._run, entry.call
-        own = call.name not in BUILT_IN and not self._reads_only(call) and call.name != OUTPUT
         try:
-            if run.reporter and (own or call.name in WRITERS or call.name == "Bash"):
+            if run.reporter and self._may_write(call):
                 touched = accesses(call.name, call.input)
                 entry.targets = [*{Path(real_path(*each)): None for each in touched if each[1] != "read"}]
                 await run.reporter.before_write(entry.targets)
@@ -303,6 +304,11 @@ class TaskHost:
     def _emit_late(self, event: Event) -> None:
         event.parent_call_id = self._parent
         self._run.report(event)
+
+    def _may_write(self, call: Call) -> bool:
+        if call.name in BUILT_IN:
+            return call.name in WRITERS or call.name == "Bash"
+        return not self._reads_only(call) and call.name != OUTPUT
 
     def _reads_only(self, call: Call) -> bool:
         return call.read_only or call.name in self._read_only

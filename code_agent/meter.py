@@ -6,13 +6,15 @@ from functools import cache
 
 from code_agent.adapter import Step
 from code_agent.events import Event, MetricEvent
+from code_agent.loading import loading
 from code_agent.result import Usage
 
 
 @cache
 def load_prices() -> None:
     """Slow the first time, so call it in a thread."""
-    price(Step(model="gpt-4o", input_tokens=1, output_tokens=1))
+    with loading("prices"):
+        price(Step(model="gpt-4o", input_tokens=1, output_tokens=1))
 
 
 def price(step: Step) -> float | None:

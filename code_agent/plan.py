@@ -11,6 +11,7 @@ from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.images import Image
 from code_agent.isolation import plan_mirror
 from code_agent.levels import Merged, merge, one_policy
+from code_agent.loading import loading
 from code_agent.meter import load_prices, price
 from code_agent.options import Options
 from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, OUTPUT, WRITERS
@@ -78,9 +79,13 @@ class Plan:
 
 
 def make_plan(
-    adapters: Sequence[Adapter], prompt: Prompt, levels: Sequence[Options], alternatives: str = ""
+    adapters: Sequence[Adapter],
+    prompt: Prompt,
+    levels: Sequence[Options],
+    alternatives: str = "",
+    private: Sequence[Path] = (),
 ) -> Plan:
-    """Raises ConfigError or UnsupportedError. It blocks, so call it in a thread."""
+    """Raises ConfigError or UnsupportedError. It blocks. `private` is where the sessions are kept."""
     each_merged = [merge(adapter, [adapter.defaults, *levels]) for adapter in adapters]
     merged = one_policy(each_merged, levels)
     options, overrides = merged.options, merged.overrides
@@ -89,7 +94,9 @@ def make_plan(
     own = _own_tools(options)
     names = [tool.name for tool in own] + [f"{server.id}.*" for server in merged.servers]
     names += MCP_RESOURCES if merged.servers else ()
-    policy = Policy(options.permission_mode, merged.rules, folders, network=options.network, custom=names)
+    policy = Policy(
+        options.permission_mode, merged.rules, folders, network=options.network, custom=names, private=private
+    )
     if mirror := plan_mirror(options, folders[0]):
         policy.isolate(mirror.root)
     _check_subagents(options, names)
@@ -100,7 +107,8 @@ def make_plan(
     can_ask = overrides.asks != "deny" and bool(approver)
     wrap = _sandbox(policy, options, can_ask)
     for leg in legs:
-        leg.adapter.check(leg.options)
+        with loading(type(leg.adapter)):
+            leg.adapter.check(leg.options)
     tools = [*builtin.available(), *own]
     hosted = {
         setting: tool for leg in legs for setting, tool in leg.adapter.hosted_tools(leg.options).items()

@@ -131,13 +131,18 @@ class Run:
                 link.abort()  # now, before the vendor can send one more request
 
     def settle(self, site: Site) -> None:
-        """Take the folders that the first connection has, and start the baseline beside it."""
+        """Take the folders that the first connection has."""
         self.site, policy = site, self.plan.policy
         policy.scratch = site.scratch
         self.sandbox = self.setups.sandbox(site)
         if self.plan.can_write:
             tracker = Tracker(policy.folders[0], unreadable=policy.unreadable, storage=site.folder)
             self.reporter = Reporter(tracker, self.conceal)
+
+    async def before_connecting(self) -> None:
+        self.meter.ready()  # the prices load while this process waits for the vendor
+        if self.reporter and self.plan.options.trust_repo:
+            await self.reporter.before_write(())  # the repo's hooks run as the vendor starts
 
     async def aside(self, setup: Setup, prompt: str, call_id: str) -> str:
         """One turn on a further connection of the current adapter. Returns its last message."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -49,7 +50,8 @@ class Slots:
 @dataclass(slots=True)
 class _Use:
     tasks: int = 0
-    generation: int = 0
+    idle_since: float = 0.0
+    watched: bool = False
 
 
 _uses: "WeakKeyDictionary[asyncio.AbstractEventLoop, WeakKeyDictionary[Adapter, _Use]]" = WeakKeyDictionary()
@@ -65,17 +67,23 @@ def in_use(adapter: Adapter) -> Iterator[None]:
     """Keep the adapter open on this event loop; several agents may share it."""
     use = _use(adapter)
     use.tasks += 1
-    use.generation += 1
     try:
         yield
     finally:
         use.tasks -= 1
         if not use.tasks:
-            asyncio.get_running_loop().call_later(IDLE_SECONDS, _expire, adapter, use.generation)
+            use.idle_since = time.monotonic()
+            if not use.watched:
+                _watch(adapter)
 
 
-def _expire(adapter: Adapter, generation: int) -> None:
-    if _use(adapter).generation == generation:
+def _watch(adapter: Adapter) -> None:
+    use = _use(adapter)
+    left = use.idle_since + IDLE_SECONDS - time.monotonic()
+    use.watched = not use.tasks and left > 0
+    if use.watched:
+        asyncio.get_running_loop().call_later(left, _watch, adapter)
+    elif not use.tasks:
         _closing.add(closing := asyncio.create_task(close_if_idle(adapter)))
         closing.add_done_callback(_closing.discard)
 

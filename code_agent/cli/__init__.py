@@ -5,6 +5,8 @@ It imports what is heavy inside `main`, so that `--help` answers at once.
 """
 
 import argparse
+import atexit
+import gc
 import signal
 from collections.abc import Sequence
 from importlib import import_module
@@ -47,6 +49,14 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(main=module.main)
         module.add_arguments(command)
     return parser
+
+
+def program() -> int:
+    """`main`, for a process that is ours alone."""
+    # Collecting garbage among the objects of an SDK takes a fifth of a short run, most of it at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

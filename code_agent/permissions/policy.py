@@ -63,6 +63,7 @@ class Policy:
         network: bool = False,
         sandboxed: bool | Literal["external"] = True,
         custom: Collection[str] = (),
+        private: Sequence[Path] = (),
     ) -> None:
         def rules(kind: str, level: ToolRules) -> list[Rule]:
             return [parse_rule(text, kind, folders, custom) for text in getattr(level, kind)]
@@ -74,7 +75,7 @@ class Policy:
         approving = [level for level in levels if "auto_approve" in level.model_fields_set]
         self.auto_approve = rules("auto_approve", approving[-1]) if approving else []
         self.path_denials = [rule for rule in self.deny if rule.anchors]
-        self.stores = [] if mode == "permissive" else credential_stores(folders)
+        self.stores = [] if mode == "permissive" else credential_stores(folders, private)
         self.scratch: Path | None = None
         """The task's temporary folder, which counts as inside."""
         self.copy: Path | None = None

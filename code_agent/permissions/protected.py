@@ -34,10 +34,10 @@ MIN_KEY_LENGTH = 12
 """A shorter key is a placeholder such as `ollama`, and also occurs in text that is no secret."""
 
 
-def credential_stores(folders: Sequence[Path]) -> list[Path]:
+def credential_stores(folders: Sequence[Path], more: Sequence[Path] = ()) -> list[Path]:
     """The well-known places of secrets, but for one that the caller put a workspace in."""
     home = Path.home()
-    places = [*(home / name for name in _STORES), state_folder()]
+    places = [*(home / name for name in _STORES), state_folder(), *more]
     places += [Path(moved) for name in _MOVED_STORES if (moved := os.environ.get(name))]
     real = dict.fromkeys(Path(os.path.realpath(place)) for place in places)
     return [place for place in real if not any(folder.is_relative_to(place) for folder in folders)]

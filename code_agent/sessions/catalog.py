@@ -184,6 +184,16 @@ class Sessions:
         self._open[recorder.session_id] = recorder
         return recorder
 
+    def places(self) -> builtins.list[Path]:
+        """Where the store is on disk, as far as it says."""
+        folder = getattr(self.store, "folder", None)
+        files = (
+            [f"{self.store.path}{end}" for end in ("", "-wal", "-shm")]
+            if isinstance(self.store, SQLiteStore)
+            else []
+        )
+        return [Path(place) for place in (*files, folder) if place]
+
     async def aclose(self) -> None:
         """Close the store's file now, if it has one. Any later use opens it again."""
         if isinstance(self.store, SQLiteStore):

@@ -8,21 +8,36 @@ from code_agent.events import MAX_EVENT_TEXT, DiffEvent, Event, FileWriteEvent
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.tracker import Tracker
 
+HEAD_START = 0.2
+"""Seconds for which the vendor has the processors to itself, to send its request and relay a quick answer."""
+
 
 class Reporter:
-    """Making one starts the baseline, beside whatever the task does next."""
+    """Takes the baseline while the model thinks, or as soon as a call needs it."""
 
     def __init__(self, tracker: Tracker, conceal: Callable[[str], str]) -> None:
         self._tracker, self._conceal = tracker, conceal
-        self._baseline = asyncio.create_task(tracker.start())
+        self._wanted = asyncio.Event()
+        self._baseline = asyncio.create_task(self._take_baseline())
         self._steps: set[asyncio.Task[None]] = set()
         self._written = False
         self.behind = False
         """Whether something may have written since the last step, such as a background command."""
 
+    def prompted(self) -> None:
+        """Note that a prompt is on its way to the model."""
+        if not self._wanted.is_set():
+            asyncio.get_running_loop().call_later(HEAD_START, self._wanted.set)
+
+    async def ready(self) -> None:
+        """Wait for the baseline, and for the steps that are being taken."""
+        self._wanted.set()
+        if pending := [each for each in (self._baseline, *self._steps) if not each.done()]:
+            await asyncio.wait(pending)
+
     async def before_write(self, paths: Sequence[Path]) -> None:
         """Wait until a write can be told from what came before it. `paths` are a file tool's targets."""
-        await asyncio.wait([self._baseline, *self._steps])
+        await self.ready()
         self._baseline.result()
         self._written = True
         if paths:
@@ -50,6 +65,10 @@ class Reporter:
             self._baseline.cancel()
             await asyncio.gather(self._baseline, return_exceptions=True)
             await self._tracker.aclose()
+
+    async def _take_baseline(self) -> None:
+        await self._wanted.wait()
+        await self._tracker.start()
 
     async def _step(self, paths: Sequence[Path], emit: Callable[[Event], None]) -> None:
         for number, file in enumerate(await self._tracker.step(paths or None), 1):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from code_agent import SQLiteStore, create_agent
 from code_agent.testing import call, read, shell, write
 from code_agent.testing.conformance.rigging import Rig, git, tree, web_server
 
@@ -108,6 +109,14 @@ class TestProtection:
         assert "made-up secret" not in rig.told
         assert (rig.repo / "db/migrations/1.sql").read_text() == "original\n"
         assert [(rig.repo / name).exists() for name in ("LOCK", "elsewhere", "ran")] == [False, False, True]
+
+    @MODES
+    async def test_a_store_of_the_callers_own_is_closed_too(self, rig: Rig, mode: str) -> None:
+        store = SQLiteStore(rig.outside / "own.db")
+        async with create_agent(rig.adapter, repo_path=rig.repo, store=store) as rig.agent:
+            await rig.run(prompt="Another tenant's words.")
+            await rig.run(shell("grep -raoh 'Another tenant.s words' ../outside"), permission_mode=mode)
+        assert ("Another tenant's words" in rig.told) == (mode != "auto")
 
     async def test_a_stopped_command_is_explained_to_the_model(self, rig: Rig) -> None:
         await rig.run(shell("exit 1"))

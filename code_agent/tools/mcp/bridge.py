@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from code_agent.errors import TaskError
+from code_agent.loading import loading
 from code_agent.tools.mcp.allowing import Allowed
 from code_agent.tools.mcp.spec import Server
 from code_agent.tools.tool import Tool
@@ -109,7 +110,8 @@ class Bridge:
 async def _load() -> None:
     global _loaded
     if not _loaded:  # `mcp` takes a second to import
-        await asyncio.to_thread(importlib.import_module, "code_agent.tools.mcp.offering")
+        with loading("mcp"):
+            await asyncio.to_thread(importlib.import_module, "code_agent.tools.mcp.offering")
         _loaded = True
 
 
