@@ -11,12 +11,12 @@ import httpx2
 from agents import (
     Agent,
     FunctionTool,
+    MaxTurnsExceeded,
     ModelResponse,
     ModelSettings,
     RunConfig,
     RunHooks,
     Runner,
-    ToolsToFinalOutputResult,
 )
 from agents.run_config import CallModelData, ModelInputData
 
@@ -35,10 +35,11 @@ from code_agent_native.prompt import system_prompt
 from code_agent_native.repeats import Rambling, Repeats
 from code_agent_native.reply import Json
 from code_agent_native.settings import parse_settings
-from code_agent_native.spilling import shorten
-from code_agent_native.vision import Viewer, without_images
+from code_agent_native.spilling import lost_files, shorten
+from code_agent_native.vision import Viewer, drop_refused_images, without_images
 from code_agent_native.wires import make_model
 
+_OF_THE_MAIN_MODEL = dict.fromkeys(("vision", "context_window"))
 _LEG = 4
 """Tool steps in one run of the Runner. At each step it goes over the whole of its run several times, so a
 long turn is a chain of short runs, and the history is kept here.
@@ -50,8 +51,10 @@ class Conversation(RunHooks[None]):
 
     def __init__(self, setup: Setup, host: Host, http: httpx2.AsyncClient) -> None:
         self._setup, self._host = setup, host
-        self._settings = settings = parse_settings(setup.own)
         self._model = model = make_model(setup, cast(Host, _Overheard(host, self._emit, self._spent)), http)
+        # These describe the main model, and say nothing of a sub-agent's on another server.
+        foreign = {} if model.account.base_url == setup.credentials.base_url else _OF_THE_MAIN_MODEL
+        self._settings = settings = parse_settings({**setup.own, **foreign})
         offers = [(name, tool.description, tool.schema) for name, tool in setup.tools.items()]
         viewer = None
         self._admit: Callable[[Json], Json] = lambda item: item
@@ -82,16 +85,15 @@ class Conversation(RunHooks[None]):
         """The last reply's calls, until their results are in the history."""
         self._steering: list[str] | None = None
         """What the user has added since the last request; None outside a turn."""
-        self._steps = 0
         self._asked = False
         self._turn: asyncio.Task[Any] | None = None
+        model.tools = [FunctionTool(*each, _already_run, strict_json_schema=False) for each in offers]
+        # The Runner knows no tools. It goes on after a reply with calls, and its answers to them are ignored.
         self._agent = Agent[None](
             name="code_agent",
             instructions=instructions,
             model=model,
             model_settings=ModelSettings(),
-            tools=[FunctionTool(*each, _already_run, strict_json_schema=False) for each in offers],
-            tool_use_behavior=self._after_calls,
         )
         self._config = RunConfig(
             # Tracing would upload prompts and tool output to OpenAI. The global switch is the host program's.
@@ -104,6 +106,8 @@ class Conversation(RunHooks[None]):
         """Take up the journal's conversation, if the setup says to."""
         if self._setup.resume and (folder := self._setup.journal):
             await _in_thread(lambda: self._history.replace(map(self._admit, journal.load(folder))))
+            if note := await asyncio.to_thread(lost_files, self._history.items):
+                self._history.add(user_message(note))
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
         self._history.unpin()
@@ -129,24 +133,31 @@ class Conversation(RunHooks[None]):
 
     async def _leg(self) -> bool:
         """Take a few steps, and tell whether the model has more to do."""
-        self._steps = 0
         try:
             await self._run()
+        except MaxTurnsExceeded:
+            pass
         except Rambling as rambling:
             self._history.add(user_message(self._repeats.correction("the same text")))
             self._host.retrying(TaskError("limit", "The model kept repeating itself."), rambling.message_id)
         except TaskError as error:
-            if error.code != "context_overflow" or not await self._compactor.recover():
+            if not await self._recover(error):
                 raise
         else:
             return bool(self._requests)
         return True
 
+    async def _recover(self, error: TaskError) -> bool:
+        """Change the history so that the server may take it, if that is possible."""
+        if error.code == "context_overflow":
+            return await self._compactor.recover()
+        return drop_refused_images(self._history, error)
+
     async def _run(self) -> None:
         """Cancelled before it asks for its first input, the Runner drops a coroutine, with a warning."""
         self._asked, self._turn = False, asyncio.current_task()
         running = asyncio.create_task(
-            Runner.run(self._agent, [], max_turns=None, hooks=self, run_config=self._config)
+            Runner.run(self._agent, [], max_turns=_LEG, hooks=self, run_config=self._config)
         )
         try:
             await asyncio.shield(running)
@@ -176,7 +187,6 @@ class Conversation(RunHooks[None]):
         return ModelInputData([], data.model_data.instructions)
 
     async def on_llm_end(self, context: object, agent: object, response: ModelResponse) -> None:
-        self._steps += 1
         for item in cast(list[Json], response.to_input_items()):
             if item.get("type") == "function_call":
                 self._requests.append(request := self._calls.parse(item))
@@ -184,9 +194,6 @@ class Conversation(RunHooks[None]):
                 item["call_id"] = self._history.free_id(item["call_id"])
             self._history.add(item)
         await self._calls.run(self._requests)
-
-    def _after_calls(self, context: object, results: object) -> ToolsToFinalOutputResult:
-        return ToolsToFinalOutputResult(is_final_output=self._steps >= _LEG, final_output="")
 
     def _emit(self, event: Event) -> None:
         self._host.emit(event)
@@ -217,7 +224,7 @@ class Conversation(RunHooks[None]):
         for text in unheard:
             self._history.add(user_message(text))
         if folder := self._setup.journal:
-            journal.save(folder, self._history.items, self._setup.credentials.api_key)
+            journal.save(folder, self._history.items, self._setup.credentials)
 
 
 class _Overheard:

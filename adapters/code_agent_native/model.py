@@ -4,7 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import httpx2
 from agents import FunctionTool, Model, ModelResponse, ModelSettings, Tool, TResponseInputItem, Usage
@@ -44,6 +44,8 @@ class StreamingModel(Model):
         """What to keep out of error messages."""
         self.history: list[Json] = []
         """What the next reply follows. As the Runner's input, every item would be examined at every step."""
+        self.tools: list[FunctionTool] = []
+        """What it is offered. The Runner would examine each of them at every step too."""
         self._host = host
         self._used_ids: set[str] = set()
 
@@ -68,7 +70,7 @@ class StreamingModel(Model):
         *args: Any,
         **kwargs: Any,
     ) -> ModelResponse:
-        question = Question(system_instructions or "", self.history, cast(list[FunctionTool], tools))
+        question = Question(system_instructions or "", self.history, self.tools)
         reply = await self._answer(question, self._host.emit)
         return ModelResponse(output=reply.items(), usage=Usage(requests=1), response_id=None)
 
