@@ -85,7 +85,7 @@ class Bench(ExitStack):
         return Path(shutil.copytree(self.shared_repo(SMALL_REPO), copy, dirs_exist_ok=True))
 
     def shared_repo(self, files: int) -> Path:
-        """A committed repo of this many files, fifty a folder, made once for the whole run."""
+        """A repo of this many files, fifty a folder, packed as a clone is, made once for the whole run."""
         repo = self._shared / f"repo-{files}"
         if not repo.exists():
             draft = Path(tempfile.mkdtemp(dir=self.folder))
@@ -94,7 +94,12 @@ class Bench(ExitStack):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text("".join(f"value_{n}_{line} = {line}\n" for line in range(20)))
             time.sleep(1)  # git rereads every file that is as new as its index
-            for words in ("init -q", "add -A", "-c gc.auto=0 -c maintenance.auto=false commit -qm Start"):
+            for words in (
+                "init -q",
+                "add -A",
+                "-c gc.auto=0 -c maintenance.auto=false commit -qm Start",
+                "repack -adq",
+            ):
                 subprocess.run(["git", *words.split()], cwd=draft, check=True)
             draft.rename(repo)
         return repo

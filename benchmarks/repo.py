@@ -1,4 +1,4 @@
-"""In a committed repo of 50,000 files. No option turns the baseline off, so the task without one has it held
+"""In a packed repo of 50,000 files. No option turns the baseline off, so the task without one has it held
 back until its first token. The step's diff is timed on the tracker itself; the other rows go through a task.
 """
 
@@ -37,7 +37,7 @@ async def _git_status(repo: Path) -> float:
 
 def _after_baseline(bench: Bench, step: dict[str, Any]) -> list[dict[str, Any]]:
     """A first reply that takes as long as a real model's, so that the baseline is over."""
-    return [{"stall": 0.2 if bench.quick else 1}, step]
+    return [{"stall": 0.2 if bench.quick else 1.5}, step]
 
 
 async def baseline(bench: Bench) -> AsyncIterator[Row]:
@@ -56,7 +56,7 @@ async def baseline(bench: Bench) -> AsyncIterator[Row]:
                 yield piece
 
         spoken, real = asyncio.Event(), Tracker.start
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.4)
         with patch.object(Tracker, "start", start):
             return await first_token(watched, repo)
 
@@ -64,7 +64,7 @@ async def baseline(bench: Bench) -> AsyncIterator[Row]:
     repo = _large(bench)
     for adapter in ADAPTERS:
         async with ours(adapter) as stream:
-            own, held = await bench.interleave(5, partial(once, stream, False), partial(once, stream, True))
+            own, held = await bench.interleave(15, partial(once, stream, False), partial(once, stream, True))
         yield Row(f"{adapter}: first token with the baseline", "ms", own, "without", held, 1.1)
 
 

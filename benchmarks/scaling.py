@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.clients import MODELS, agent
-from benchmarks.harness import ADAPTERS, COMMAND, DONE, GREET, Bench, Row, check, completed, process, since
+from benchmarks.harness import ADAPTERS, COMMAND, DONE, Bench, Row, check, completed, process, since
 from benchmarks.native import reads
 from benchmarks.tools import rules as deny_rules
 from benchmarks.tools import tables
@@ -120,14 +120,14 @@ async def session_length(bench: Bench) -> AsyncIterator[Row]:
 
 
 async def concurrent_tasks(bench: Bench) -> AsyncIterator[Row]:
-    """Tasks at once in a folder each: 5 and 50, or 1 and 10 on Claude Code, which has a process for each."""
+    """Tasks at once that write a file in a folder each: 5 and 50, or 1 and 10 on Claude Code."""
 
     async def burst(running: Any, count: int) -> float:
         repos, start = [bench.repo() for _ in range(count)], time.perf_counter()
-        await asyncio.gather(*(completed(running, GREET, repo) for repo in repos))
+        await asyncio.gather(*(completed(running, "Write a file.", repo, calls=1) for repo in repos))
         return since(start)
 
-    bench.model()
+    bench.model({"Write a file.": [{"write": ["new.py", "x = 1\n"]}, DONE]})
     for adapter in ADAPTERS:
         usual, large = _sizes(bench, 1 if adapter == "claude" else 5)
         async with agent(adapter) as running:

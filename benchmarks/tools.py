@@ -114,7 +114,7 @@ async def bridge(bench: Bench) -> AsyncIterator[Row]:
         ) as running:
             await completed(running, GREET, bench.repo())
             plain, *bridged = await bench.interleave(
-                3, *(partial(step, running, name) for name in names), warm_up=False
+                5, *(partial(step, running, name) for name in names), warm_up=False
             )
         for kind, samples in zip(kinds.values(), bridged, strict=True):
             yield Row(f"{adapter}: {kind} adds to a step", "ms", added(samples, plain), limit=10)

@@ -37,7 +37,7 @@ async def spaced(bench: Bench) -> AsyncIterator[Row]:
         name, client = PEERS[adapter]
         async with ours(adapter) as stream, client() as peer, codex_exec() as program:
             own, theirs, others = await bench.interleave(
-                5,
+                9,
                 partial(_after_pause, stream, repo),
                 partial(_after_pause, peer, repo),
                 connected_by_hand if adapter == "claude" else partial(_after_pause, program, repo),
