@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from code_agent.agent import Agent
-from code_agent.batch_folder import OutputFolder, Spending
-from code_agent.batch_lines import Levels, Line, Tasks, checked_lines
+from code_agent.batch.folder import OutputFolder, Spending
+from code_agent.batch.lines import Levels, Line, Tasks, checked_lines
 from code_agent.callbacks import invoke
 from code_agent.errors import CodeAgentError, ConfigError, TaskError
 from code_agent.meter import Meter, load_prices
