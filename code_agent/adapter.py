@@ -11,6 +11,7 @@ and the adapter reports back through `Host`. To stop a task, the core cancels th
 inside `open` or `turn`, once; leaving `open` must end all of the vendor's work, promptly.
 """
 
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -25,6 +26,7 @@ from code_agent.images import Image
 from code_agent.options import Mode, Options, Profile, Reasoning, parse_options
 from code_agent.permissions.calls import Allow, Call, Decision, Deny
 from code_agent.permissions.hooks import Hook
+from code_agent.permissions.protected import MIN_KEY_LENGTH
 from code_agent.tools.tool import Tool, ToolOutput
 
 
@@ -59,6 +61,19 @@ class Credentials:
     api_key: str | None = field(default=None, repr=False)
     """None for a vendor's own login, and for a server that needs no key."""
     base_url: str | None = None
+    other_keys: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    """Those of the task's other models, such as a sub-agent's."""
+
+    @property
+    def secrets(self) -> list[str]:
+        """The keys that nothing may show."""
+        return [key for key in (self.api_key, *self.other_keys) if key and len(key) >= MIN_KEY_LENGTH]
+
+    def conceal(self, record: bytes) -> bytes:
+        """JSON for a journal, without the keys. A prompt or a server's error message may quote one."""
+        for key in self.secrets:
+            record = record.replace(json.dumps(key)[1:-1].encode(), b"[key]")
+        return record
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +231,10 @@ class Adapter(ABC):
         """The name under which the chosen model is billed; None if that is known only once it answers."""
         return options.model if isinstance(options.model, str) else None
 
+    def second_models(self, options: Options) -> Sequence[Any]:
+        """The models that its own settings add to a task. A cost limit needs their prices too."""
+        return ()
+
     def hosted_tools(self, options: Options) -> Mapping[str, str]:
         """The settings that have the provider run a tool where the gate cannot see it, each with that tool.
 
@@ -224,7 +243,7 @@ class Adapter(ABC):
         return {}
 
     def provider(self, options: Options) -> str:
-        """Who serves the model, as OpenTelemetry's `gen_ai.provider.name`."""
+        """Who serves the model, as OpenTelemetry's `gen_ai.provider.name`. An `api_key` stays with it."""
         return self.capabilities.vendor
 
     def sees_images(self, options: Options) -> bool:

@@ -54,6 +54,8 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
             given["permission_mode"] = section.permission_mode
         if level.api_key:
             values.pop("auth", None)  # it would be preferred, though it comes from an earlier level
+        elif _leaves_its_key(adapter, values, given):
+            del values["api_key"]
         if level.custom_tools:
             earlier = [each for each in values.get("custom_tools", ()) if each not in level.custom_tools]
             given["custom_tools"] = [*earlier, *level.custom_tools]
@@ -113,6 +115,19 @@ def one_policy(chain: Sequence[Merged], levels: Sequence[Options]) -> Merged:
             known = hooks.get(event, ())
             hooks[event] = [*known, *(hook for hook in more if hook not in known)]
     return replace(first, rules=rules, overrides=replace(first.overrides, hooks=hooks, guard=guard))
+
+
+def _leaves_its_key(adapter: Adapter, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether a level names another provider's model than the one that an earlier `api_key` came with."""
+    if earlier.get("base_url") or not (
+        earlier.get("api_key") and earlier.get("model") and given.get("model")
+    ):
+        return False
+    before, after = (
+        adapter.provider(Options.model_construct(**{**earlier, **given, "model": level["model"]}))
+        for level in (earlier, given)
+    )
+    return before != after
 
 
 def _differs(name: str) -> ConfigError:

@@ -17,7 +17,6 @@ from code_agent.options import Options
 from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, OUTPUT, WRITERS
 from code_agent.permissions.machine import Wrap, sandbox_support
 from code_agent.permissions.policy import Policy
-from code_agent.permissions.protected import MIN_KEY_LENGTH
 from code_agent.prompts import Parts, Prompt, Turn, parts_of
 from code_agent.tools import builtin
 from code_agent.tools.output import Shape
@@ -135,7 +134,7 @@ def make_plan(
         tools=tools,
         shape=shape,
         mirror=mirror,
-        keys=[key for leg in legs if len(key := leg.credentials.api_key or "") >= MIN_KEY_LENGTH],
+        keys=[key for leg in legs for key in leg.credentials.secrets],
         can_write=options.trust_repo
         or bool(may_write and (merged.servers or any(map(policy.offers, writers)))),
     )
@@ -155,6 +154,7 @@ def _leg(adapter: Adapter, merged: Merged, shared: Options, alternatives: str) -
     if shared.max_cost_usd:
         load_prices()
         others = [each.model for each in shared.agents.values() if each.model != "inherit"]
+        others += adapter.second_models(options)
         for choice in (options, *(options.model_copy(update={"model": model}) for model in others)):
             billed = adapter.priced_as(choice)
             if billed is not None and price(Step(model=billed, input_tokens=1, output_tokens=1)) is None:

@@ -49,7 +49,7 @@ class Conversation:
 
     def __init__(self, program: Path, setup: Setup, host: Host) -> None:
         self._setup = setup
-        self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials.api_key)
+        self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials)
         queue = CallQueue(host, {name for name, tool in setup.tools.items() if tool.read_only})
         self._stream = Stream(host, queue, journal)
         self._gate = Gate(setup, host, queue, journal, self._fail)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from code_agent.adapter import JournalLost
-from code_agent.permissions.protected import MIN_KEY_LENGTH
+from code_agent.adapter import Credentials, JournalLost
 
 Row = dict[str, Any]
 
@@ -24,11 +23,11 @@ class Journal:
     unfinished turn are noted here too, and `restore` adds those that the transcript lacks.
     """
 
-    def __init__(self, folder: Path | None, home: Path, key: str | None) -> None:
+    def __init__(self, folder: Path | None, home: Path, credentials: Credentials) -> None:
         self.session = str(uuid4())
         self._file = folder and folder / "claude.jsonl"
         self._transcript = home / "projects" / PROJECT / f"{self.session}.jsonl"
-        self._key = key
+        self._credentials = credentials
         self._noted: list[Row] = []
 
     def note(self, message: Mapping[str, Any], uuid: str | None = None) -> None:
@@ -53,9 +52,7 @@ class Journal:
         with suppress(FileNotFoundError), self._transcript.open("rb") as file:
             # The other rows are a log of its requests and their cost, which a later task must not count.
             lines += (line for line in file if line.startswith(b'{"parentUuid"') and line.endswith(b"\n"))
-        data = b"".join(lines) + _encode(self._noted)
-        if self._key and len(self._key) >= MIN_KEY_LENGTH:  # a server's error message may quote it
-            data = data.replace(self._key.encode(), b"[key]")
+        data = self._credentials.conceal(b"".join(lines) + _encode(self._noted))
         self._file.parent.mkdir(exist_ok=True)
         (draft := self._transcript.parents[2] / f"{uuid4()}.draft").write_bytes(data)
         draft.replace(self._file)

@@ -12,6 +12,7 @@ from code_agent_native.providers import PROVIDERS, Provider, Route, route, uses_
 from code_agent_native.vertex import Vertex, find_vertex
 
 _OBJECT = Route(Provider("object"), "", "")
+_MARKS = {"sk-ant-": "anthropic", "AIza": "gemini", "gsk_": "groq"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +82,16 @@ def _given_key(target: Route, given: Given) -> tuple[str, str] | None:
         owner = "openai"
     if owner in ("openai", "anthropic") and (secret := getattr(given.auth, f"{owner}_api_key")):
         return f"auth.{owner}_api_key", secret.get_secret_value()
+    issuer = _issuer(given)
+    if issuer and not given.base_url and issuer != ("gemini" if owner == "vertex" else owner):
+        return None
     return ("api_key", given.api_key.get_secret_value()) if given.api_key else None
+
+
+def _issuer(given: Given) -> str | None:
+    """The provider that `api_key` is from, if its start shows that."""
+    key = given.api_key.get_secret_value() if given.api_key else ""
+    return next((name for mark, name in _MARKS.items() if key.startswith(mark)), None)
 
 
 def _variable(provider: Provider) -> tuple[str, str] | None:
@@ -99,12 +109,7 @@ def _default_provider(given: Given) -> Provider:
     if given.auth.openai_api_key or given.auth.anthropic_api_key:
         return PROVIDERS["openai" if given.auth.openai_api_key else "anthropic"]
     if given.api_key:
-        # Taken for OpenAI's, another provider's key would be sent there.
-        key, marks = (
-            given.api_key.get_secret_value(),
-            {"sk-ant-": "anthropic", "AIza": "gemini", "gsk_": "groq"},
-        )
-        return PROVIDERS[next((name for mark, name in marks.items() if key.startswith(mark)), "openai")]
+        return PROVIDERS[_issuer(given) or "openai"]
     if not given.base_url:
         for provider in PROVIDERS.values():
             if provider.default_model and (

@@ -1,7 +1,8 @@
 """The adapter. Whatever imports `agents` or `openai` is loaded by `check`, off the event loop."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +13,7 @@ from code_agent.options import Options
 from code_agent.permissions.hooks import parse_hooks
 from code_agent_native.accounts import find_account
 from code_agent_native.pools import Pools, tls_context
+from code_agent_native.providers import route
 from code_agent_native.settings import KEYS, as_vendor_keys, own_settings, second_accounts, settings_of
 from code_agent_native.tuning import tuning_of
 from code_agent_native.wires import load_wire
@@ -51,13 +53,22 @@ class NativeAgent(Adapter):
         )
 
     def credentials(self, options: Options) -> Credentials:
-        return find_account(options)
+        main, others = find_account(options), []
+        with suppress(ConfigError):  # `check` raises it; here it would say that the loop has no credentials
+            others = second_accounts(options)
+        return replace(main, other_keys=tuple(each.api_key for each in others if each.api_key))
+
+    def second_models(self, options: Options) -> Sequence[Any]:
+        return settings_of(options).second_models
 
     def priced_as(self, options: Options) -> str:
         return find_account(options).route.priced_as
 
     def provider(self, options: Options) -> str:
-        name = find_account(options).route.provider.name
+        # A model's name alone tells, so this holds where its key is missing.
+        model = options.model
+        target = route(model, options.base_url) if isinstance(model, str) else find_account(options).route
+        name = target.provider.name
         return _TRACED_AS.get(name, name)
 
     def sees_images(self, options: Options) -> bool:

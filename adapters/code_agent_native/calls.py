@@ -17,6 +17,8 @@ from code_agent_native.vision import Viewer
 _IN_ORDER = HARMLESS - {"Agent"}
 """They leave files alone, but share the task's state."""
 _INTERRUPTED = ToolOutput("Interrupted: this call did not run, or did not run to its end.", is_error=True)
+_DECODER = json.JSONDecoder(parse_constant=int)
+"""Raises for NaN and Infinity, which no server would take back."""
 
 
 @dataclass(slots=True)
@@ -43,7 +45,7 @@ class Calls:
         name, text, problem = item["name"], item["arguments"].strip(), None
         mends: dict[str, str] = {}
         try:
-            arguments = json.loads(text or "{}")
+            arguments = _DECODER.decode(text or "{}")
             if not isinstance(arguments, dict):
                 raise ValueError("it is another kind of value")
         except (ValueError, RecursionError) as error:

@@ -47,6 +47,8 @@ class Failure(Exception):
         )
         if code and not code.isdecimal():
             self.message = f"{self.message.rstrip('.')} ({code})"
+        if status and 300 <= status < 400 and (place := self._headers.get("location")):
+            self.message = f"the server redirects to {place}; if that is right, change the base URL"
         self._wait: float | None = None
         self._read_googles_details(str(fields.get("details")))
 

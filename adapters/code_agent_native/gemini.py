@@ -54,8 +54,7 @@ class GeminiModel(WireModel):
         root = f"{vertex.url}/publishers/google" if vertex else self.route.base_url
         name = quote(self.name.removeprefix("models/"), safe="@")
         url = f"{root}/models/{name}:streamGenerateContent?alt=sse"
-        # A redirect to another host would take the key's header along.
-        return await self.post(url, headers, body, follow_redirects=False)
+        return await self.post(url, headers, body)
 
     def request(self, instructions: str, tools: Sequence[Json]) -> Json:
         # `parameters` takes only a part of JSON Schema.

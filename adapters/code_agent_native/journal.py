@@ -5,20 +5,17 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from code_agent.adapter import JournalLost
+from code_agent.adapter import Credentials, JournalLost
 from code_agent_native.encoding import encode, with_pictures
 from code_agent_native.reply import Json
 
 _FILE = "history.jsonl"
 
 
-def save(folder: Path, items: Sequence[Json], key: str | None) -> None:
+def save(folder: Path, items: Sequence[Json], credentials: Credentials) -> None:
     """Replace the record in one step. It blocks."""
     pieces = [piece for item in items for piece in (*encode(with_pictures(item)), b"\n")]
-    # A prompt may quote the key. A very short one is a placeholder, and may be a word.
-    if key and len(key) >= 8:
-        quoted = json.dumps(key)[1:-1].encode()
-        pieces = [each.replace(quoted, b"[key]") if isinstance(each, bytes) else each for each in pieces]
+    pieces = [credentials.conceal(each) if isinstance(each, bytes) else each for each in pieces]
     lines = [data for each in pieces for data in ([each] if isinstance(each, bytes) else each.slices())]
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{_FILE}.new"

@@ -29,7 +29,8 @@ class _Pool:
     def __init__(self) -> None:
         from openai import DefaultAsyncHttpxClient
 
-        self.http = DefaultAsyncHttpxClient(verify=tls_context())
+        # A redirect would take the conversation, and any header but Authorization, to another host.
+        self.http = DefaultAsyncHttpxClient(verify=tls_context(), follow_redirects=False)
         self.borrowers = 0
         self.life = self._live()
 

@@ -50,6 +50,10 @@ class Settings(BaseModel):
     image_store: ImageStore | None = None
     google_search: StrictBool = False
 
+    @property
+    def second_models(self) -> list[object]:
+        return [model for model in (self.compaction.model, self.vision_model) if model]
+
     def sees(self, route: Route) -> bool:
         """Whether the main model takes images itself."""
         return route.vision if self.vision is None else self.vision
@@ -97,8 +101,9 @@ def settings_of(options: Options) -> Settings:
 
 
 def second_accounts(options: Options) -> list[Account]:
-    """Those of the summarising and vision models. Raises ConfigError."""
+    """Those of the summarising and vision models, and of the sub-agents. Raises ConfigError."""
     settings, main = settings_of(options), find_account(options)
     if settings.vision_model and not beside(main, settings.vision_model).route.vision:
         raise ConfigError(f'The vision_model "{settings.vision_model}" cannot see images; name one that can.')
-    return [beside(main, model) for model in (settings.compaction.model, settings.vision_model) if model]
+    delegated = [each.model for each in options.agents.values() if each.model != "inherit"]
+    return [beside(main, model) for model in (*settings.second_models, *delegated)]

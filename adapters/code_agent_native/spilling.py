@@ -2,13 +2,22 @@
 
 import re
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from code_agent.tools.builtin.reading import MAX_LINE
 from code_agent_native.history import excerpt, tokens
+from code_agent_native.items import text_of
+from code_agent_native.reply import Json
 
 _SHOWN = 2000
+_FILE = re.compile(r"/result-\w{8}\.txt")
+_LOST = (
+    "(The result-*.txt files that held earlier long results no longer exist. "
+    "If you need such a result, make its call again.)"
+)
 
 
 def shorten(tool: str, text: str, limit: int, folder: Path | None) -> str:
@@ -35,6 +44,12 @@ def shorten(tool: str, text: str, limit: int, folder: Path | None) -> str:
                 "offset and limit.)"
             )
     return f"{excerpt(text, limit)}\n\n(The result is too long to show; ask for less at once.)"
+
+
+def lost_files(items: Sequence[Json]) -> str | None:
+    """What to tell a resumed model, if it has heard of such a file since it was last told."""
+    texts = takewhile(lambda text: text != _LOST, map(text_of, reversed(items)))
+    return _LOST if any(map(_FILE.search, texts)) else None
 
 
 def _first_lines(page: str, limit: int) -> str | None:

@@ -9,20 +9,38 @@ from dataclasses import replace
 from typing import Any
 
 from code_agent.adapter import Host
+from code_agent.errors import TaskError
 from code_agent.images import Image
 from code_agent.permissions.calls import Call
 from code_agent.tools.tool import ToolOutput
+from code_agent_native.history import History
 from code_agent_native.image_stores import ImageStore
-from code_agent_native.items import replace_images, user_message
+from code_agent_native.items import count_images, replace_images, user_message
 from code_agent_native.reply import Json
 
 _INSTRUCTIONS = """\
 You look at an image for a software engineer who cannot see it. Answer the question from what is visible, \
 quote any text that matters exactly, and say so where you cannot tell."""
+_ABOUT_IMAGES = re.compile(r"image|multi-?modal|\bvision", re.I)
 
 
 def without_images(item: Json) -> Json:
     return replace_images(item, lambda url: "(An image was here, but this model cannot see images.)")
+
+
+def drop_refused_images(history: History, error: TaskError) -> bool:
+    """Leave only this turn's prompt its images. One that is too large would fail every later request too."""
+    if error.code not in ("bad_request", "unavailable") or not _ABOUT_IMAGES.search(error.message):
+        return False
+    pins, note = (
+        set(map(id, history.pinned)),
+        f"(An image was here, but it was refused. {error.message[:300]})",
+    )
+    refused = {id(item) for item in history.items if count_images(item)} - pins
+    history.replace(
+        [replace_images(item, lambda url: note) if id(item) in refused else item for item in history.items]
+    )
+    return bool(refused)
 
 
 class Viewer:

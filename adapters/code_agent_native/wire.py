@@ -58,14 +58,12 @@ class WireModel(StreamingModel):
         """Post it, and return once the headers have come."""
         if self._headers is None:
             self._headers = self._openai_headers()
-        return await self.post(self.route.base_url + self.path, self._headers, body, follow_redirects=True)
+        return await self.post(self.route.base_url + self.path, self._headers, body)
 
-    async def post(
-        self, url: str, headers: dict[str, str], body: Body, *, follow_redirects: bool
-    ) -> httpx2.Response:
+    async def post(self, url: str, headers: dict[str, str], body: Body) -> httpx2.Response:
         headers = headers | {"Content-Type": "application/json", "Content-Length": str(body.size)}
         request = self.http.build_request("POST", _parsed(url), content=body.content, headers=headers)
-        response = await self.http.send(request, stream=True, follow_redirects=follow_redirects)
+        response = await self.http.send(request, stream=True)
         if not response.is_success:
             async with aclosing(response):
                 await response.aread()

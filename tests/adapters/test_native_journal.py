@@ -11,7 +11,7 @@ from code_agent import NativeAgent
 from code_agent.adapter import JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.options import parse_options
-from code_agent.testing import fail, read, say, stall, think, write
+from code_agent.testing import fail, read, say, shell, stall, think, write
 from code_agent.tools import builtin
 from code_agent.tools.tool import ToolOutput
 
@@ -138,3 +138,12 @@ async def test_steering_reaches_the_next_request(ending, adapter, setup, host, s
         assert not await connection.steer("Late")
     assert scripted_model.ledger[1].user_text == "Go\nUse tabs"
     assert "Use tabs" in str(scripted_model.ledger[1].body["input"][-1])
+
+
+async def test_a_resumed_model_is_told_once_that_its_long_results_are_gone(turn, host, scripted_model):
+    host.call_tool.return_value = ToolOutput("long\n" * 30_000)
+    scripted_model.script(shell("work"), *[say("Done")] * 3)
+    await turn("One")
+    for prompt in ("Two", "Three"):
+        await turn(prompt, resume=True)
+    assert [each.user_text.count("no longer exist") for each in scripted_model.ledger] == [0, 0, 1, 1]

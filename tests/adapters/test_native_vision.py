@@ -95,3 +95,12 @@ async def test_a_resumed_session_keeps_its_images_within_reach(scripted_model, t
         await agent.prompt("Go on", resume=session, **blind)
         await agent.prompt("Look again", resume=session, **blind)
     assert [len(each.images) for each in scripted_model.ledger] == [1, 0, 0, 1, 0]
+
+
+async def test_a_tools_image_that_the_server_refuses_becomes_a_note(run, scripted_model):
+    refusal = fail(400, "image exceeds 5 MB maximum")
+    scripted_model.script(read("a.png"), refusal, say("Done"), refusal)
+    assert (await run(model="claude-sonnet-5-6")).text == "Done"
+    last = scripted_model.ledger[-1]
+    assert not last.images and "exceeds 5 MB" in last.tool_results[0]
+    assert (await run(["Look", PICTURE], model="claude-sonnet-5-6")).error.code == "bad_request"
