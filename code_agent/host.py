@@ -289,8 +289,11 @@ class TaskHost:
                 run.sandbox.leave(self._key(call))
             notes.append(run.sandbox.explain(entry.reach, output.text))
         if entry.reach:
-            with run.inside():
-                notes.append(await run.gate.after(call, run.conceal(output.text)))
+            try:
+                with run.inside():
+                    notes.append(await run.gate.after(call, run.conceal(output.text)))
+            except TaskError as error:
+                run.stop(error)
         if entry.writes and run.reporter:
             try:
                 # A hook, such as a formatter, may have changed other files too.

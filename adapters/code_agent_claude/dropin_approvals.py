@@ -2,10 +2,12 @@
 
 import asyncio
 import copy
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from claude_agent_sdk import (
@@ -20,7 +22,7 @@ from code_agent.errors import UnsupportedError
 from code_agent.options import Mode
 from code_agent.permissions import shell
 from code_agent.permissions.calls import ESCALATE, MCP_RESOURCES, WRITERS, Allow, ApprovalRequest, Deny
-from code_agent.permissions.hooks import Hook, parse_hooks
+from code_agent.permissions.hooks import TOOL_EVENTS, Hook, parse_hooks
 from code_agent.task import Task
 
 MODES: dict[str, Mode] = {
@@ -37,6 +39,7 @@ _READING = """
     """.split()  # noqa: SIM905
 _GIT_READING = ("blame", "diff", "grep", "log", "ls-files", "rev-parse", "show", "status")
 _EDITING = ("cp", "mkdir", "mv", "rm", "rmdir", "sed", "touch")
+_WILD = "WILDCARD"
 _INSISTS = re.compile(r"in tools\.ask matches|does not show whether it matches|can run code later")
 """The policy's questions that neither a tool's name in `allowed_tools` nor a hook's "allow" answers."""
 
@@ -56,6 +59,22 @@ def our_rule(rule: str, servers: Mapping[str, Any]) -> str:
     return f"{server}.{rest[len(server) + 2 :] or '*'}"
 
 
+def _paths(words: shell.Words) -> Sequence[str | None]:
+    """The words of a command that may name a file."""
+    if words[0] in ("echo", "printf", "tr"):
+        return ()
+    if words == ("cd",):
+        return ["~"]
+    return [word and word.rpartition("=")[2] for word in words[1:]]
+
+
+def _is_inside(word: str, folders: Sequence[Path]) -> bool:
+    path = Path(os.path.realpath(folders[0] / os.path.expanduser(word)))
+    top = "".join(path.parts[:2])
+    is_pattern = _WILD not in top and not os.path.exists(top)  # as in `grep /api/`
+    return is_pattern or str(path) == os.devnull or any(map(path.is_relative_to, folders))
+
+
 class Approvals:
     """Has the gate ask wherever Claude Code would, and answers as the SDK's options say."""
 
@@ -71,10 +90,12 @@ class Approvals:
             rules = [rule for rule in rules if rule.partition("(")[0] not in {"Bash", *WRITERS}]
         self.patterns = [rule for rule in rules if "(" in rule]
         self.task: Task | None = None
-        self._names = [rule for rule in rules if "(" not in rule]
+        self.halted = False
+        """Whether a hook has ended the task."""
+        # Claude Code approves by a wildcard only within one named server.
+        self._names = [rule for rule in rules if re.fullmatch(r"[\w-]+(\.[^(]+)?", rule)]
         self._asks = not own_mode and self.mode != "bypassPermissions"
         self._hooks_said: dict[str, str] = {}
-        self._interruption: asyncio.Task[Any] | None = None
 
     def hooks(self) -> dict[str, list[dict[str, Any]]]:
         given = self.options.hooks or {}
@@ -106,9 +127,14 @@ class Approvals:
             return Allow(input=None if answer.updated_input == shown else answer.updated_input)
         if not isinstance(answer, PermissionResultDeny):
             return Deny("can_use_tool must return PermissionResultAllow or PermissionResultDeny.")
-        if answer.interrupt and self.task:
-            self._interruption = asyncio.create_task(self.task.cancel())
+        if answer.interrupt:
+            self._interrupt()
         return Deny(answer.message)
+
+    def _interrupt(self) -> None:
+        # `Task.cancel` would wait for the callback that we are in, and start too late to stop a request.
+        if self.task and self.task._run:
+            self.task._run.stop()
 
     async def _relay(self, hook: Hook, payload: Mapping[str, Any], call_id: str | None) -> Mapping[str, Any]:
         payload = {"transcript_path": "", **payload, "permission_mode": self.mode}
@@ -118,6 +144,10 @@ class Approvals:
         if (subject := payload.get("tool_name") or payload.get("trigger")) and not hook.matches(subject):
             return {}
         answer = await hook(payload, call_id)
+        stops = False in (answer.get("continue"), answer.get("continue_"))
+        if stops and payload["hook_event_name"] in TOOL_EVENTS:
+            self.halted = True
+            self._interrupt()
         said = (answer.get("hookSpecificOutput") or {}).get("permissionDecision")
         if call_id and said in ("allow", "ask") and self._hooks_said.get(call_id) != "ask":
             self._hooks_said[call_id] = said
@@ -127,19 +157,26 @@ class Approvals:
         name, arguments = call["tool_name"], call["tool_input"]
         if "." in name or name in MCP_RESOURCES:
             return {"permissionDecision": "ask"}
-        if name == "Bash" and not await asyncio.to_thread(self._is_harmless, arguments["command"]):
+        if name == "Bash" and not await asyncio.to_thread(self._is_harmless, arguments, call["cwd"]):
             # In the SDK such a command needs approval, and then has the whole machine.
             return {"updatedInput": {**arguments, ESCALATE: True}}
         return {}
 
-    def _is_harmless(self, command: str) -> bool:
+    def _is_harmless(self, arguments: Mapping[str, Any], cwd: str) -> bool:
         if "Bash" in self._names:
             return False  # approved, so nothing is gained by confining it
-        line, free = shell.parse(command), [*_READING, *(_EDITING if self.mode == "acceptEdits" else ())]
-        return line.plain and all(
+        # A wildcard is taken for letters, so that the folder which it lies in can be judged.
+        text = arguments["command"]
+        line, spelt = shell.parse(text), shell.parse(re.sub(r"[*?]", _WILD, text))
+        free = [*_READING, *(_EDITING if self.mode == "acceptEdits" else ())]
+        if not line.plain or not all(
             words[0] in free or (words[0] == "git" and len(words) > 1 and words[1] in _GIT_READING)
             for words in line.commands + line.wrapped
-        )
+        ):
+            return False
+        paths = [str(arguments.get("workdir") or "."), *(p for each in spelt.commands for p in _paths(each))]
+        folders = [Path(each).resolve() for each in (cwd, *self.options.add_dirs)]
+        return all(path is not None and _is_inside(path, folders) for path in paths)
 
     def _shown(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in arguments.items() if key != ESCALATE or not self._asks}

@@ -128,7 +128,8 @@ class Narrator:
         steps, cost, self._error = self._run.meter.steps, result.usage.cost_usd, result.error
         self._earlier += steps
         self.cost = None if cost is None or self.cost is None else self.cost + cost
-        message = self._result(*_ending(result))
+        halted, self._approvals.halted = self._approvals.halted and not result.error, False
+        message = self._result(*(("success", "hook_stopped") if halted else _ending(result)))
         message.duration_ms = round(result.duration_s * 1000)
         message.num_turns = 1 + sum(call.parent_call_id is None for call in result.tool_calls)
         message.usage = _usage(steps)
@@ -141,6 +142,8 @@ class Narrator:
             if output is not None:
                 message.structured_output = output
                 message.result = json.dumps(output, separators=(",", ":"), ensure_ascii=False, default=str)
+        elif halted:
+            message.stop_reason, message.result = "tool_use", ""
         elif result.error and result.error.code in _API_ERRORS:
             message.result = f"API Error: {result.error.message}"
             status = re.search(r"with HTTP (\d+)", result.error.message)
@@ -174,7 +177,7 @@ class Narrator:
             subtype,
             duration_ms=0,
             duration_api_ms=0,
-            is_error=reason != "completed",
+            is_error=reason not in ("completed", "hook_stopped"),
             num_turns=0,
             total_cost_usd=self.cost,
             model_usage={model: _model_usage(steps) for model, steps in by_model.items()},
@@ -306,7 +309,7 @@ def _ending(result: Result) -> tuple[str, str]:
         return "success", "api_error"
     if error.code == "limit" and "its max_turns" in error.message:
         return "error_max_turns", "max_turns"
-    if error.code == "limit" and "max_cost_usd" in error.message:
+    if error.code == "limit" and "its max_cost_usd" in error.message:
         return "error_max_budget_usd", "budget_exhausted"
     if error.code == "invalid_output":
         return "error_max_structured_output_retries", error.code

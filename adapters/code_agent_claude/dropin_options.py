@@ -14,6 +14,7 @@ from code_agent.agent import Agent
 from code_agent.config import create_agent
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.tools.mcp.results import tool_output
+from code_agent.tools.mcp.schemas import acceptable
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 from code_agent_claude.adapter import ALIASES, ClaudeCodeAgent
 from code_agent_claude.dropin_approvals import MODES, Approvals, our_rule
@@ -125,9 +126,8 @@ async def in_process_tools(options: ClaudeAgentOptions) -> list[Tool]:
             for each in listed.tools:
                 reads = bool(each.annotations and each.annotations.read_only_hint)
                 call = partial(run, server, each.name)
-                tools.append(
-                    Tool(f"{id}.{each.name}", each.description or "", each.input_schema, call, reads)
-                )
+                schema = acceptable(each.input_schema)
+                tools.append(Tool(f"{id}.{each.name}", each.description or "", schema, call, reads))
     return tools
 
 
@@ -168,6 +168,24 @@ def _check_sources(options: ClaudeAgentOptions) -> None:
     for source in options.setting_sources or ():
         for file in filter(Path.exists, files.get(source, ())):
             raise _lost("setting_sources", f"{file} would not be read, so move what it says into the options")
+    if options.setting_sources is None:  # the SDK then reads them all
+        for file in filter(_restricts, (first for first, *_ in files.values())):
+            raise _lost(
+                "setting_sources",
+                f"{file} restricts tools and would not be read, so move its rules and hooks into the "
+                "options, and pass setting_sources=[]",
+            )
+
+
+def _restricts(file: Path) -> bool:
+    try:
+        settings = json.loads(file.read_bytes())
+        rules, hooks, sandbox = (settings.get(key) or {} for key in ("permissions", "hooks", "sandbox"))
+        return bool(
+            rules.get("deny") or rules.get("ask") or hooks.get("PreToolUse") or sandbox.get("enabled")
+        )
+    except (OSError, ValueError, AttributeError):
+        return False  # Claude Code passes over such a file too
 
 
 def _system_prompt(given: Any) -> str | dict[str, str] | None:

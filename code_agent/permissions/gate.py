@@ -12,6 +12,7 @@ from pydantic.alias_generators import to_camel
 
 from code_agent.adapter import Overrides
 from code_agent.callbacks import being_cancelled, invoke
+from code_agent.errors import TaskError
 from code_agent.events import Event, StatusEvent
 from code_agent.options import Options
 from code_agent.permissions.calls import WRITERS, Allow, ApprovalRequest, Call, Deny, path_arguments
@@ -20,6 +21,7 @@ from code_agent.tools.builtin import preview
 
 log = logging.getLogger("code_agent")
 
+_REPLACES = ("updatedToolOutput", "updatedMCPToolOutput")
 _MAX_PATH = 4096
 _MAX_PATHS = 200
 _LONG_LINE = 2000
@@ -107,7 +109,7 @@ class Gate:
             raise Refusal(f"Its permission check failed with {type(error).__name__}.") from error
 
     async def after(self, call: Call, output: str) -> str:
-        """Run the PostToolUse hooks. Returns what they want the model to know."""
+        """Run the PostToolUse hooks. Returns what they want the model to know. Raises TaskError."""
         notes = []
         for hook in self._overrides.hooks.get("PostToolUse", ()):
             if hook.matches(call.name, call.vendor_name):
@@ -115,12 +117,18 @@ class Gate:
                     answer = await hook(
                         self._payload("PostToolUse", call) | {"tool_response": output}, call.id
                     )
-                    notes += [
-                        answer.get("reason"),
-                        answer.get("hookSpecificOutput", {}).get("additionalContext"),
-                    ]
+                    specific = answer.get("hookSpecificOutput", {})
+                    notes += [answer.get("reason"), specific.get("additionalContext")]
                 except Exception:
                     log.exception("A PostToolUse hook failed.")
+                    continue
+                # Passed over, a hook that redacts would let the model see all.
+                for key in (key for key in _REPLACES if specific.get(key) is not None):
+                    raise TaskError(
+                        "bad_request",
+                        f"A hook's {key} cannot be honoured, so the task was stopped. "
+                        "Deny the call, or change its input, in a PreToolUse hook.",
+                    )
         return "\n".join(str(note) for note in notes if note)
 
     async def _admit(self, call: Call, read_only: bool) -> Permit:

@@ -22,8 +22,13 @@ class Hook:
     timeout: float = 60
 
     def matches(self, *names: str) -> bool:
-        pattern = self.matcher
-        return not pattern or pattern == "*" or any(re.fullmatch(pattern, name) for name in names)
+        """As in Claude Code: a list of names matches exactly, and any other pattern anywhere in a name."""
+        if not self.matcher or self.matcher == "*":
+            return True
+        names += ("Task",) if "Agent" in names else ()
+        if re.fullmatch(r"[\w|, -]+", self.matcher):
+            return any(each.strip() in names for each in re.split(r"[|,]", self.matcher))
+        return any(re.search(self.matcher, name) for name in names)
 
     async def __call__(self, payload: Mapping[str, Any], call_id: str | None) -> Mapping[str, Any]:
         """Call it with as many of `(payload, call_id, context)` as it takes."""

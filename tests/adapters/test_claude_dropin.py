@@ -443,3 +443,77 @@ def test_without_the_extra_it_names_the_install_command():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install "code-agent-sdk[claude]"' in done.stderr.splitlines()[-1]
+
+
+async def test_nothing_runs_that_the_sdk_would_stop(compare, scripted_model, repo):
+    (repo.parent / "private").write_text("Not for the model.")
+
+    async def refuse(data, call_id, context):
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "deny"}}
+
+    async def program(ask):
+        commands = ["cat ../private", f"grep -h . {repo.parent}/priv*", "cd .. && cat private", "ls ."]
+        commands.append("ls * | grep /api/ || true")
+        scripted_model.script(
+            *map(shell, commands), call("calc.peek"), call("calc.add", a=1, b=2), say("Done.")
+        )
+        hooks = {"PreToolUse": [HookMatcher("^mcp__calc__pe", [refuse])]}
+        allowed = ["*", "mcp__*", "mcp__calc__peek"]
+        last = (await ask(mcp_servers=CALC, hooks=hooks, allowed_tools=allowed))[-1]
+        return len(last.permission_denials), "Not for the model" in scripted_model.ledger[-1].text
+
+    assert await compare(program, ["native"]) == ({}, (5, False))
+
+
+@pytest.mark.parametrize("event", ["PreToolUse", "PostToolUse"])
+async def test_a_hook_can_end_the_turn(event, scripted_model, repo):
+    async def halt(data, call_id, context):
+        return {"continue_": False, "stopReason": "Enough."}
+
+    scripted_model.script(shell("ls"), say("Done."))
+    last = (await collect(repo, hooks={event: [HookMatcher("Bash", [halt])]}))[-1]
+    assert (len(scripted_model.ledger), last.subtype, last.terminal_reason) == (1, "success", "hook_stopped")
+
+
+async def test_output_that_a_hook_would_replace_does_not_reach_the_model(scripted_model, repo):
+    async def redact(data, call_id, context):
+        return {"hookSpecificOutput": {"hookEventName": "PostToolUse", "updatedToolOutput": "Hidden."}}
+
+    scripted_model.script(shell("ls"), say("Done."))
+    with pytest.raises(sdk.ResultError, match="updatedToolOutput"):
+        await collect(repo, hooks={"PostToolUse": [HookMatcher(hooks=[redact])]})
+    assert len(scripted_model.ledger) == 1
+
+
+async def test_a_settings_file_that_forbids_is_not_passed_over_by_default(scripted_model, repo):
+    scripted_model.script(say("Done."), repeat=True)
+    (file := repo / ".claude/settings.json").parent.mkdir()
+    file.write_text('{"permissions": {"allow": ["Bash"]}}')
+    assert (await collect(repo))[-1].result == "Done."
+    file.write_text('{"permissions": {"deny": ["Read(.env)"]}}')
+    with pytest.raises(UnsupportedError, match=r"setting_sources=\[\]"):
+        await collect(repo)
+    assert (await collect(repo, setting_sources=[]))[-1].result == "Done."
+
+
+@pytest.mark.parametrize(("path", "rules"), [(".mcp.json", None), ("a", {"ask": ["Write"]})])
+async def test_an_allowed_tool_is_still_asked_where_the_policy_insists(path, rules, scripted_model, repo):
+    scripted_model.script(write(path, "{}"), say("Done."))
+    messages = await collect(repo, run_options=rules and {"tools": rules}, allowed_tools=["Write"])
+    assert (len(messages[-1].permission_denials), os.listdir(repo)) == (1, [])
+
+
+async def test_the_budget_ends_a_turn_midway(scripted_model, repo):
+    scripted_model.script(shell("ls"), say("Done."))
+    with pytest.raises(sdk.ResultError) as caught:
+        await collect(repo, max_budget_usd=1e-6)
+    assert (caught.value.subtype, len(scripted_model.ledger)) == ("error_max_budget_usd", 1)
+
+
+async def test_an_in_process_tools_schema_is_one_that_every_api_takes(scripted_model, repo):
+    schema = {"type": "object", "properties": {"names": {"type": "array"}}}
+    server = sdk.create_sdk_mcp_server("own", tools=[sdk.tool("sort", "Sort.", schema)(peek.handler)])
+    scripted_model.script(say("Done."))
+    await collect(repo, mcp_servers={"own": server})
+    [tool] = [each for each in scripted_model.ledger[0].body["tools"] if each["name"] == "own__sort"]
+    assert tool["parameters"]["properties"]["names"] == {"type": "array", "items": {}}

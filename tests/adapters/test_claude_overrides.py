@@ -5,6 +5,7 @@ from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, PermissionResultAl
 
 from code_agent.errors import ConfigError
 from code_agent.permissions.calls import Allow, Call, Deny
+from code_agent.permissions.hooks import Hook
 from code_agent_claude import ClaudeCodeAgent
 
 overrides = ClaudeCodeAgent().overrides
@@ -82,3 +83,12 @@ def test_every_sdk_field_is_taken_or_explained():
             assert overrides({field.name: None}).own == {}
         except ConfigError as error:
             assert "code_agent controls it" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("matcher", "matched"),
+    [("Edit|Task", ["Edit", "Agent"]), ("^mcp__", ["mcp__a__b"]), ("Edit.*", ["Edit", "NotebookEdit"])],
+)
+def test_a_matcher_means_what_it_does_in_claude_code(matcher, matched):
+    names = ("Edit", "NotebookEdit", "Agent", "mcp__a__b")
+    assert list(filter(Hook(print, matcher).matches, names)) == matched
