@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from code_agent.errors import CodeAgentError, TaskError
+from code_agent.errors import CodeAgentError, ConflictError, TaskError
 from code_agent.events import Outcome, Todo
 from code_agent.workspace.changes import FileChange
 from code_agent.workspace.turns import Turn
@@ -76,6 +77,16 @@ class Delivery:
     def __init__(self, sessions: "Sessions | None", applied: bool) -> None:
         self.sessions, self.applied = sessions, applied
 
+    async def refresh(self, session_id: str, task_id: str) -> None:
+        """Learn of an apply or an undo that went through the session, as the command line's do."""
+        from code_agent.sessions.history import undoable
+
+        if self.sessions:
+            with suppress(CodeAgentError):  # no store, or the session is gone
+                history = await self.sessions.messages(session_id)
+                if any(each.role == "patch" and each.task_id == task_id for each in history):
+                    self.applied = any(each.task_id == task_id for each in undoable(history))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Delivery, (None, self.applied)  # a store cannot be pickled
 
@@ -140,7 +151,13 @@ class Result:
         delivery = self._delivery
 
         async def work() -> None:
-            await (apply if applied else undo)(self.repo_path, self.patch)
+            try:
+                await (apply if applied else undo)(self.repo_path, self.patch)
+            except ConflictError as error:
+                if applied and delivery.applied:
+                    message = "This change was applied already, so nothing was done."
+                    raise ConflictError(message, files=error.files) from None
+                raise
             delivery.applied = applied
             if delivery.sessions and self.patch:
                 try:
@@ -150,11 +167,14 @@ class Result:
                         await delivery.sessions.note_undo(self.session_id, self.task_id)
                 except CodeAgentError as error:  # the files have moved, so this is no failure
                     logging.getLogger("code_agent").warning("The session does not show this: %s", error)
+                    delivery.sessions = None
 
         # In turn, or a task that is running there would report this as its own change.
         turn = Turn([self.repo_path])
         try:
             await turn.wait()
+            if self._isolated:
+                await delivery.refresh(self.session_id, self.task_id)
             if self.patch and not (applied or delivery.applied):
                 raise CodeAgentError("This change is not applied, so there is nothing to undo.")
         except BaseException:

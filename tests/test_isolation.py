@@ -13,6 +13,7 @@ from code_agent import CodeAgentError, ConfigError, ConflictError, NativeAgent, 
 from code_agent.testing import read, say, shell, stall, write
 from code_agent.testing.conformance import rig  # noqa: F401
 from code_agent.testing.conformance.rigging import git, replay, tree, until
+from code_agent.workspace.undo import apply
 
 # ruff: noqa: F811
 
@@ -186,7 +187,7 @@ async def test_tasks_run_side_by_side_unseen_and_both_apply(rig):
     await rig.agent.prompt("The third job.")
     await asyncio.gather(second.apply(), (await first.cancel()).apply())
     assert [(rig.repo / name).read_text() for name in ("one", "two", "three")] == ["1\n", "", "3\n"]
-    with pytest.raises(ConflictError, match="two"):
+    with pytest.raises(ConflictError, match="applied already"):
         await second.apply()
 
 
@@ -256,3 +257,47 @@ async def test_a_copy_that_fails_or_is_cancelled_leaves_nothing(rig, monkeypatch
     result = await rig.agent.prompt("Go.", isolation="worktree", check="true")
     assert ("No space left" in result.error.message, result.check) == (True, None)
     assert not list(processes.temp_root().glob("copy-*"))
+
+
+async def test_no_roundabout_link_leads_to_the_users_folder(rig):
+    (rig.outside / "alias").symlink_to(rig.repo)
+    (rig.outside / "back").symlink_to(rig.repo / "app.py")
+    targets = ["../outside/alias/app.py", "../outside/back", rig.outside / "back", rig.outside / "alias"]
+    for name, target in zip("abcd", targets, strict=True):
+        (rig.repo / name).symlink_to(target)
+    command = "for each in a b c d/app.py; do echo $each >> $each; done; tail -n 4 app.py"
+    result = await isolated(rig, shell(command), permission_mode="permissive")
+    assert lines(result) == ["a", "b", "c", "d/app.py"]
+
+
+async def test_a_link_beside_a_subfolder_leads_into_the_copy(rig):
+    rig.put("v2/mod.py", "1\n")
+    (rig.repo / "current").symlink_to("v2")
+    options = {"repo_path": rig.repo / "v2", "permission_mode": "permissive"}
+    result = await isolated(rig, shell("echo 2 > ../current/mod.py"), **options)
+    assert [file.path for file in result.files] == ["mod.py"]
+
+
+async def test_a_result_follows_what_its_session_did(rig):
+    result = await isolated(rig, write("new", "1\n"))
+    await rig.agent.sessions.apply(result.session_id)
+    with pytest.raises(ConflictError, match="applied already"):
+        await result.apply()
+    await result.undo()
+    await result.apply()
+    await rig.agent.sessions.undo(result.session_id)
+    rig.put("new", "1\n")
+    with pytest.raises(CodeAgentError, match="not applied"):
+        await result.undo()
+    assert (result.applied, (rig.repo / "new").exists()) == (False, True)
+
+
+async def test_of_two_changes_to_one_file_at_once_only_one_applies(rig):
+    """Past the turns, as two processes are."""
+    command = "for each in $(seq 200); do echo {0} > {0}-$each; done; echo {0} > last"
+    patches = [(await isolated(rig, shell(command.format(n)))).patch for n in range(2)]
+    for attempt in range(3):
+        (folder := rig.outside / str(attempt)).mkdir()
+        ends = await asyncio.gather(*(apply(folder, each) for each in patches), return_exceptions=True)
+        assert {type(each) for each in ends} == {type(None), ConflictError}
+        assert (folder / "last").read_text() == f"{ends.index(None)}\n"

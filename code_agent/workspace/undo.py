@@ -1,6 +1,7 @@
 """Takes a patch back out of a folder, or puts one in: all of it, or none."""
 
 import asyncio
+import fcntl
 import os
 import shutil
 import stat
@@ -34,9 +35,19 @@ async def apply(root: Path, patch: bytes) -> None:
 async def _in_thread(root: Path, patch: bytes, verb: Verb) -> None:
     if patch:
         try:
-            await asyncio.to_thread(_rewind, root, patch, verb)
+            await asyncio.to_thread(_rewind_alone, root, patch, verb)
         except OSError as error:
             raise TaskError("internal", f"Cannot {verb} the change in {root}: {error}") from error
+
+
+def _rewind_alone(root: Path, patch: bytes, verb: Verb) -> None:
+    """Or two processes could both find no conflict, and one overwrite the other. This leaves no lock file."""
+    with ExitStack() as held:
+        with suppress(OSError):  # NFS cannot lock a folder, and one that is gone is a conflict
+            held.callback(os.close, folder := os.open(root, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a forked child would hold it on
+        _rewind(root, patch, verb)
 
 
 def _rewind(root: Path, patch: bytes, verb: Verb) -> None:

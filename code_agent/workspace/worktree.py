@@ -153,7 +153,7 @@ class Worktree:
                 if entry.name in _NEVER_LINKED and entry.is_file() and not entry.is_symlink():
                     shutil.copy2(entry, mirror.twin(entry))
                 else:
-                    mirror.twin(entry).symlink_to(entry)
+                    mirror.twin(entry).symlink_to(self._in_the_copy(entry) or entry)
                 rules.append(re.sub(rb"[\\*?\[ ]", rb"\\\g<0>", os.fsencode(entry.relative_to(top))))
         if rules:
             with mirror.twin(top / ".git/info/exclude").open("ab") as file:
@@ -163,22 +163,27 @@ class Worktree:
         """Have a link lead to the copy of its target, or else to the target. Whether its text changed."""
         mirror, text = self._mirror, os.fsdecode(os.readlink(self._source + path))
         written = Path(os.path.normpath(mirror.origin / os.fsdecode(next(parents(path), b"")) / text))
-        target = Path(os.path.realpath(written.parent), written.name)
-        inside = target.is_relative_to(mirror.origin)
-        moves = inside and os.path.isabs(text)
-        os.symlink(os.fsencode(mirror.twin(target) if moves else text), self._target + path)
-        if not inside and not os.path.isabs(text):
+        moved = self._in_the_copy(written) if os.path.isabs(text) else None
+        os.symlink(os.fsencode(moved or text), self._target + path)
+        if not os.path.isabs(text) and not written.is_relative_to(mirror.origin):
             self._outward.add(written)
-        return moves
+        return moved is not None
+
+    def _in_the_copy(self, path: Path) -> Path | None:
+        """The twin of a path that is in the user's folder, or that leads there through other links."""
+        for real in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
+            if real.is_relative_to(self._mirror.origin):
+                return self._mirror.twin(real)
+        return None
 
     def _link_outward(self) -> None:
-        """Where a relative link leaves the copy, put a link to its real target."""
+        """Where a relative link leaves the copy, put a link to its target, or back into the copy."""
         for target in sorted(self._outward):
             twin = self._mirror.twin(target)
             # Beyond an earlier link lie the user's own folders.
             if not os.path.lexists(twin) and Path(os.path.realpath(twin)) == twin:
                 twin.parent.mkdir(parents=True, exist_ok=True)
-                twin.symlink_to(target)
+                twin.symlink_to(self._in_the_copy(target) or target)
 
 
 def _copy_file(source: int, path: bytes, status: os.stat_result) -> None:
