@@ -140,4 +140,6 @@ def _prepare(
         field[f"{name}#{number}" if name in field else name] = agent, plan
     if len(folders := {str(plan.repo_path) for _, plan in field.values()}) > 1:
         raise ConfigError(f"The entrants are in {' and '.join(sorted(folders))}; give the race a repo_path.")
+    if len({plan.options.check for _, plan in field.values()}) > 1:
+        raise ConfigError("The entrants differ in check, so a worse result could win; give the race a check.")
     return field

@@ -100,6 +100,7 @@ async def test_the_check_is_confined_like_a_command_and_has_a_timeout(repo, entr
     [
         (["native", "codx"], {}, 'Entrant 2: .*did you mean "codex"'),
         (["native", {"adapter": "native", "tools": {"deny": ["bash"]}}], {}, "Entrant 2"),
+        (["native", {"adapter": "native", "check": "false"}], {}, "give the race a check"),
         ("native", {}, "a list"),
         ([], {}, "a list"),
         (["native"], {"check": " "}, "must be a command"),
