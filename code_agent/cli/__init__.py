@@ -10,10 +10,11 @@ import gc
 import signal
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from code_agent.cli import exits
-from code_agent.cli.screen import OutputLost, note
-from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError
+from code_agent.cli.screen import OutputLost, escaped, note
+from code_agent.errors import CodeAgentError, ConfigError, ConflictError, UnsupportedError
 
 _COMMANDS = {
     "run": "run one task",
@@ -37,10 +38,13 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # it may quote a file's name, from a glob
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "code-agent", description="Run coding tasks on Claude Code, Codex or the native loop."
-    )
+    parser = _Parser("code-agent", description="Run coding tasks on Claude Code, Codex or the native loop.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
@@ -67,6 +71,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         code: int = args.main(args)
     except KeyboardInterrupt:
         return exits.INTERRUPTED
+    except ConflictError as error:
+        note(f"code-agent: {escaped(str(error))}")
+        for path in error.files:
+            note(f"conflict {escaped(path)}")
+        return exits.FAILED
     except CodeAgentError as error:
         from code_agent.cli.advice import in_flags
 

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING
 from code_agent.cli import exits
 from code_agent.cli.arguments import filled
 from code_agent.cli.screen import Screen, escaped, note
+from code_agent.cli.signals import unstoppable
+from code_agent.errors import ConfigError
 
 if TYPE_CHECKING:
     from code_agent.sessions.catalog import Sessions
+    from code_agent.sessions.records import Session
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +25,26 @@ def main(args: argparse.Namespace) -> int:
     from code_agent.cli.stored import find, with_sessions
 
     async def apply(sessions: "Sessions") -> list[str]:
-        return await sessions.apply((await find(sessions, args.session)).id)
+        session = await find(sessions, args.session)
+        if args.session == "last" and (rivals := await _rivals(sessions, session)):
+            raise ConfigError(
+                f"The latest session, {session.id}, ran beside others, such as {rivals[0].id}, so it is only "
+                "the slowest. Name the one to apply; `code-agent sessions` lists them."
+            )
+        return await sessions.apply(session.id)
 
-    if not (paths := with_sessions(apply)):
+    with unstoppable():
+        paths = with_sessions(apply)
+    if not paths:
         note("code-agent: That session has no isolated change left to apply.")
         return exits.FAILED
     Screen(sys.stdout).show((f"applied {escaped(path)}\n", "") for path in paths)
     return exits.DONE
+
+
+async def _rivals(sessions: "Sessions", session: "Session") -> "list[Session]":
+    """The folder's other sessions that were at work during this one's latest task, as in a race."""
+    said = [each.time for each in await sessions.messages(session.id) if each.role == "user"]
+    since = max(said, default=session.created)
+    others = await sessions.list(session.repo_path, limit=2)
+    return [each for each in others if each.id != session.id and each.updated >= since]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from code_agent.batch import Batch, BatchSummary, Record
 from code_agent.cli.advice import in_flags
 from code_agent.cli.screen import OutputLost, Screen, Span, escaped
-from code_agent.cli.watch import stopped_by_signals
+from code_agent.cli.signals import stopped_by_signals
 
 _STYLES = {"completed": "green", "cancelled": "yellow"}
 

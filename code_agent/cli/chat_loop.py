@@ -13,7 +13,7 @@ from code_agent.cli.approval import Approver
 from code_agent.cli.chat_editor import Editor
 from code_agent.cli.chat_vendors import Vendors, title
 from code_agent.cli.screen import Screen, Span, escaped
-from code_agent.cli.transcript import Transcript, diff_style, summary
+from code_agent.cli.transcript import Transcript, diff_spans, summary
 from code_agent.cli.watch import follow
 from code_agent.errors import CodeAgentError, ConfigError, unknown
 from code_agent.registry import adapter_names
@@ -177,8 +177,7 @@ def _changes(patches: list[Message]) -> Iterator[Span]:
         if len(patches) > 1:
             yield f"Change {number} of {len(patches)}\n", "bold magenta"
         for file in describe(patch.patch or b"", lambda _: False):
-            for line in file.diff.removesuffix("\n").split("\n"):
-                yield from [(line, diff_style(line)), ("\n", "")]
+            yield from diff_spans(file.diff)
 
 
 def _total(turns: list[Usage]) -> str:

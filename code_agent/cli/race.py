@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from code_agent.cli import exits
 from code_agent.cli.arguments import amount, filled
-from code_agent.cli.run import _prompt, add_flags, rules_and_folders, settings
+from code_agent.cli.run import add_flags, read_prompt, rules_and_folders, settings
 from code_agent.cli.screen import Screen, escaped, note
+from code_agent.cli.signals import unstoppable
 from code_agent.errors import ConfigError, ConflictError
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
 
     options = {"check": args.check, "check_timeout": args.check_timeout}
     agents = [_entrant(name, args) for name in args.agent]
-    standings, interrupted = asyncio.run(follow(agents, _prompt(args), options, first=args.first))
+    standings, interrupted = asyncio.run(follow(agents, read_prompt(args), options, first=args.first))
     stored = all(agent.sessions.store for agent in agents)
     screen = Screen(sys.stdout)
     screen.show(reasons(standings))
@@ -57,7 +58,8 @@ def main(args: argparse.Namespace) -> int:
         if args.apply is None and not interrupted and can_ask() and sys.stdout.isatty():
             chosen = _ask(standings, screen)
         if chosen:
-            asyncio.run(chosen.result.apply())
+            with unstoppable():
+                asyncio.run(chosen.result.apply())
     except (ConflictError, KeyboardInterrupt):
         if stored:
             _name_the_sessions(standings)
@@ -90,7 +92,7 @@ def _entrant(text: str, args: argparse.Namespace) -> "Agent":
 def _ask(standings: "Standings", screen: Screen) -> "Entry | None":
     import termios
 
-    from code_agent.cli.transcript import diff_style
+    from code_agent.cli.transcript import diff_spans
 
     offered = {str(place): entry for place, entry in enumerate(standings, 1) if entry.result.patch}
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed during the race is no answer to this
@@ -103,7 +105,7 @@ def _ask(standings: "Standings", screen: Screen) -> "Entry | None":
         if answer in offered:
             return offered[answer]
         if entry := offered.get(answer.removeprefix("d").strip()):
-            screen.show((line + "\n", diff_style(line)) for line in entry.result.diff.splitlines())
+            screen.show(diff_spans(entry.result.diff))
     return None
 
 

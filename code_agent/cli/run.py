@@ -118,7 +118,7 @@ def main(args: argparse.Namespace) -> int:
         raise ConfigError("An isolated task's change is kept in its session; drop --no-store.")
     transcript = Transcript(configured.repo_path)
     render = lines.spans if args.json else transcript.spans
-    result = watch(agent, _prompt(args), screen, render, ask=can_ask(), started=started, **options)
+    result = watch(agent, read_prompt(args), screen, render, ask=can_ask(), started=started, **options)
 
     screen.show(lines.closing(result) if args.json else summary(result))
     if answers and result.status == "completed":
@@ -212,7 +212,7 @@ def _schema(path: str) -> Any:
     return schema
 
 
-def _prompt(args: argparse.Namespace) -> "Prompt":
+def read_prompt(args: argparse.Namespace) -> "Prompt":
     from code_agent.images import Image
 
     images = [

@@ -12,7 +12,8 @@ from typing import Any
 from code_agent.agent import Agent
 from code_agent.cli.advice import in_flags
 from code_agent.cli.screen import Screen, Span, escaped
-from code_agent.cli.watch import stopped_by_signals
+from code_agent.cli.signals import stopped_by_signals
+from code_agent.cli.transcript import check_spans
 from code_agent.prompts import Prompt
 from code_agent.racing import Standings, judge, started
 from code_agent.result import Result
@@ -20,7 +21,6 @@ from code_agent.task import Task
 
 _HEADINGS = ("#", "entrant", "status", "check", "lines", "time", "cost")
 _STYLES = {"completed": "green", "passed": "green", "failed": "red", "timed out": "red", "cancelled": "dim"}
-_CHECK_LINES = 8
 
 
 @dataclass(slots=True)
@@ -98,7 +98,9 @@ async def follow(
                 text.rstrip()
                 return text
 
-            stack.enter_context(Live(get_renderable=table, transient=True, refresh_per_second=8))
+            # What rich would put in the place of sys.stderr has no encoding, so `note` could not write to it.
+            shown = Live(get_renderable=table, transient=True, refresh_per_second=8, redirect_stderr=False)
+            stack.enter_context(shown)
         standings, _ = await asyncio.gather(
             judge(tasks, first=first, require_change=True),
             asyncio.gather(*(rows[name].follow(task, changed) for name, task in tasks.items())),
@@ -116,8 +118,7 @@ def reasons(standings: Standings) -> Iterator[Span]:
         elif result.status == "completed" and not result.patch:
             yield f"{name} changed nothing.\n", "yellow"
         elif result.check and not result.check.passed:
-            yield f"{name} did not pass the check:\n", "red"
-            yield from ((f"  | {line}\n", "dim") for line in result.check.output.splitlines()[-_CHECK_LINES:])
+            yield from check_spans(result.check, name)
         if result.denials and not entry.passed:
             yield f"{name} was denied {len(result.denials)} of its calls.\n", "yellow"
     yield f"{escaped(standings.winner.name)} wins.\n" if standings.winner else "No entrant passed.\n", "bold"

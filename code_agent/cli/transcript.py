@@ -9,11 +9,12 @@ from typing import Any, assert_never
 from code_agent.cli.screen import Span, escaped
 from code_agent.events import Event, ReasoningEvent, StatusEvent, TokenEvent, ToolCallEvent, ToolResultEvent
 from code_agent.permissions.calls import path_arguments
-from code_agent.result import Result
+from code_agent.result import Check, Result
 
 _CALL_WIDTH = 300
 _OUTPUT_LINES = 6
 _DIFF_LINES = 200
+_CHECK_LINES = 8
 _VOICES = {"token": "", "reasoning": "dim italic"}
 _TICKS = {"pending": " ", "in_progress": "~", "completed": "x"}
 _OUTCOMES = {"completed": "bold green", "failed": "bold red", "cancelled": "bold yellow"}
@@ -21,6 +22,21 @@ _OUTCOMES = {"completed": "bold green", "failed": "bold red", "cancelled": "bold
 
 def diff_style(line: str) -> str:
     return {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")
+
+
+def diff_spans(diff: str) -> Iterator[Span]:
+    """Only a line feed ends a line, so that a file's content cannot pass for the diff's own marks."""
+    for line in diff.removesuffix("\n").split("\n"):
+        yield from [(line, diff_style(line)), ("\n", "")]
+
+
+def check_spans(check: Check, subject: str) -> Iterator[Span]:
+    """How the check ended, with the end of its output unless it passed."""
+    if check.passed:
+        yield f"{subject} passed the check.\n", "green"
+    else:
+        yield f"{subject} did not pass the check:\n", "red"
+        yield from ((f"  | {line}\n", "dim") for line in check.output.splitlines()[-_CHECK_LINES:])
 
 
 class Transcript:
@@ -157,6 +173,8 @@ def summary(result: Result) -> Iterator[Span]:
         else:
             yield from [(f" +{file.added}", "green"), (f" -{file.removed}", "red")]
         yield "\n", ""
+    if result.check:
+        yield from check_spans(result.check, "The change")
     usage, count = result.usage, len(result.files)
     cached = f" ({usage.cached_input_tokens:,} cached)" if usage.cached_input_tokens else ""
     facts = [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from code_agent.cli import exits
 from code_agent.cli.arguments import filled
 from code_agent.cli.screen import Screen, escaped, note
-from code_agent.errors import ConflictError
+from code_agent.cli.signals import unstoppable
 
 if TYPE_CHECKING:
     from code_agent.sessions.catalog import Sessions
@@ -28,13 +28,8 @@ def main(args: argparse.Namespace) -> int:
         session = await find(sessions, args.session, args.repo) if args.session else None
         return await sessions.undo(session.id if session else None, args.repo)
 
-    try:
+    with unstoppable():
         paths = with_sessions(undo)
-    except ConflictError as error:
-        note(f"code-agent: {error}")
-        for path in error.files:
-            note(f"conflict {escaped(path)}")
-        return exits.FAILED
     if not paths:
         where = "of that session" if args.session else f"in {args.repo or 'this folder'}"
         note(f"code-agent: No change {where} is left to undo.")

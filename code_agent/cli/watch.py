@@ -1,25 +1,19 @@
 """Runs one task in the foreground: shows its events, puts its questions, and stops it on a signal."""
 
 import asyncio
-import os
-import signal
-import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from code_agent.agent import Agent
-from code_agent.cli import exits
 from code_agent.cli.approval import Approver
 from code_agent.cli.screen import Screen, Span
+from code_agent.cli.signals import stopped_by_signals
 from code_agent.events import Event
 from code_agent.prompts import Prompt
 from code_agent.result import Result
 from code_agent.task import Task
 
 Render = Callable[[Event], Iterable[Span]]
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def watch(
@@ -65,25 +59,3 @@ async def follow(task: Task, screen: Screen, render: Render, approver: Approver 
         await asyncio.to_thread(show, batch)
         if question and approver:
             await approver.ask()
-
-
-@contextmanager
-def stopped_by_signals(stop: Callable[[], Coroutine[Any, Any, object]]) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-    first: list[tuple[float, asyncio.Task[object]]] = []
-
-    def interrupt() -> None:
-        if not first:
-            first.append((time.monotonic(), loop.create_task(stop())))
-        # A wrapper such as `timeout` delivers one signal twice. A later one means "now"; the lifeline tidies.
-        elif time.monotonic() - first[0][0] > 1:
-            os._exit(exits.INTERRUPTED)
-
-    for each in _SIGNALS:
-        loop.add_signal_handler(each, interrupt)
-    try:
-        yield
-    finally:
-        for each in _SIGNALS:
-            loop.remove_signal_handler(each)
-            signal.signal(each, signal.default_int_handler)

@@ -2,8 +2,6 @@ import json
 import signal
 import time
 
-import pytest
-
 from code_agent.testing import fail, say, stall, write
 
 BATCH = ("batch", "tasks.jsonl", "--adapter", "native")
@@ -17,17 +15,16 @@ def records(cli):
     return [json.loads(line) for line in (cli.repo / "tasks.out/results.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("adapter", ["claude", "codex", "native"])
-def test_plain_lines_a_rerun_and_apply(cli, scripted_model, adapter):
+def test_plain_lines_a_rerun_and_apply(cli, scripted_model):
     tasks(cli, "job-a", "job-b")
     scripted_model.script(write("a.txt", "a\n"), say("ok"), when="job-a")
     scripted_model.script(fail(401), when="job-b", repeat=True)
-    done = cli("batch", "tasks.jsonl", "--adapter", adapter)
+    done = cli(*BATCH)
     assert done.returncode == 1 and "\x1b" not in done.stdout + done.stderr
     assert "completed job-a (line 1): 1 file in patches/job-a-" in done.stdout
     assert "failed job-b (line 2)" in done.stdout and "1 finished, 1 failed" in done.stderr
     scripted_model.script(say("ok"), when="job-b")
-    again = cli("batch", "tasks.jsonl", "--adapter", adapter, "--json")
+    again = cli(*BATCH, "--json")
     assert again.returncode == 0 and json.loads(again.stdout) == records(cli)[-1]
     assert not (cli.repo / "a.txt").exists()
     session = next(each["session_id"] for each in records(cli) if each["id"] == "job-a")

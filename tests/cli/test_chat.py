@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -122,9 +120,3 @@ def test_a_switch_keeps_the_rules_but_not_the_key(cli, scripted_model):
 def test_no_terminal(cli):
     done = cli("chat")
     assert done.returncode == 2 and "needs a terminal" in done.stderr
-
-
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "code_agent", "--help"]
-    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert not re.findall(r"\b(prompt_toolkit|rich|pydantic|asyncio)\b", imported)

@@ -1,5 +1,7 @@
+import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -13,7 +15,7 @@ def field(tmp_path):
     """Flags for two entrants, of which the second passes."""
     with ScriptedModel() as wrong, ScriptedModel() as right:
         flags = []
-        for name, model, text in (("wrong", wrong, "\x1b[2Jbad\n"), ("right", right, "new\n")):
+        for name, model, text in (("wrong", wrong, "\x1b[2Jbad\r-x\n"), ("right", right, "new\n")):
             model.script(write("app.py", text), say("Done."))
             config = tmp_path / f"{name}.toml"
             config.write_text(f'adapter = "native"\nmodel = "openai/{name}"\nbase_url = "{model.url}/v1"\n')
@@ -28,9 +30,13 @@ def test_piped_it_prints_plain_lines_and_applies_only_when_told(cli, field):
     assert re.search(r"^1  native:openai/right +completed +passed +\+1 -1 +[\d.]+ s", done.stdout, re.M)
     assert "\x1b" not in done.stdout
     assert cli("undo").returncode == 1
+    last = cli("apply", "last")
+    assert (last.returncode, "only the slowest" in last.stderr) == (2, True)
     session = re.search(r"code-agent apply (\S+)", done.stderr)[1]
     assert cli("apply", session).stdout == "applied app.py\n"
     assert (cli("apply", session).returncode, (cli.repo / "app.py").read_text()) == (1, "new\n")
+    loser = cli("apply", re.findall(r"code-agent apply (\S+)", done.stderr)[1])
+    assert (loser.returncode, loser.stderr.endswith("\nconflict app.py\n")) == (1, True)
 
 
 def test_apply_takes_the_winner_and_undo_takes_it_back(cli, field):
@@ -53,12 +59,20 @@ def test_a_signal_cancels_every_entrant(cli, scripted_model):
     assert (process.stdout.read().count(": cancelled"), process.wait(30)) == (2, 130)
 
 
-def test_an_isolated_run_says_how_to_apply_it(cli, scripted_model):
-    scripted_model.script(write("app.py", "new\n"), say("Done."))
+def test_an_isolated_run_shows_its_check_and_a_signal_does_not_split_apply(cli, scripted_model):
+    cli.config('check = "echo wrong; false"')
+    scripted_model.script(write("app.py", "new\n"), shell("touch $(seq 300)"), say("Done."))
     done = cli.run("--isolation", "worktree")
     assert ("code-agent apply" in done.stdout, "copy-" in done.stdout) == (True, False)
+    assert "did not pass the check:\n  | wrong\n" in done.stdout
     assert (cli.repo / "app.py").read_text() == "old\n"
-    assert (cli("apply", "last").returncode, (cli.repo / "app.py").read_text()) == (0, "new\n")
+    process = cli.start("apply", "last")
+    while process.poll() is None and len(os.listdir(cli.repo)) == 1:
+        time.sleep(0.001)
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    assert (cli.repo / "app.py").read_text() == "new\n"
+    assert (cli("undo").returncode, os.listdir(cli.repo)) == (0, ["app.py"])
 
 
 def test_on_a_terminal_it_shows_a_live_table_and_asks(cli, field):
@@ -66,6 +80,6 @@ def test_on_a_terminal_it_shows_a_live_table_and_asks(cli, field):
     terminal.expect("checking")
     terminal.expect("Apply which? 1, 2,")
     terminal.type("d 2\n")
-    terminal.expect("+\\x1b[2Jbad")
+    terminal.expect("+\\x1b[2Jbad\\r-x\n")
     terminal.type("1\n")
     assert (terminal.wait(), (cli.repo / "app.py").read_text()) == (0, "new\n")

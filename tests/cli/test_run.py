@@ -45,7 +45,7 @@ def test_help_imports_nothing_heavy(cli, arguments):
     done = cli(*arguments, PYTHONPROFILEIMPORTTIME="1")
     assert (done.returncode, "code-agent" in done.stdout) == (0, True)
     assert "argparse" in imported(done.stderr)
-    assert not imported(done.stderr) & {"pydantic", "rich", "asyncio", "anyio"}
+    assert not imported(done.stderr) & {"pydantic", "prompt_toolkit", "rich", "asyncio", "anyio"}
 
 
 def test_the_package_runs_as_a_module():
@@ -114,7 +114,7 @@ def test_a_locale_that_is_not_utf8_gets_escapes(cli, scripted_model):
         (["x", "--add-dir", "app.py"], "app.py (--add-dir) is not a readable folder"),
         (["x", "--deny", "bash"], 'in --deny or tools.deny; did you mean "Bash"?'),
         (["x", "--config", "gone.toml"], "Cannot read the config file gone.toml"),
-        (["x", "--frobnicate"], "unrecognized arguments: --frobnicate"),
+        (["x", "--frob\x1b[2J"], "unrecognized arguments: --frob\\x1b[2J"),
     ],
 )
 def test_bad_input_names_its_cause(cli, scripted_model, arguments, message):
