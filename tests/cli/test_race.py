@@ -75,9 +75,18 @@ def test_an_isolated_run_shows_its_check_and_a_signal_does_not_split_apply(cli, 
     assert (cli("undo").returncode, os.listdir(cli.repo)) == (0, ["app.py"])
 
 
-def test_on_a_terminal_it_shows_a_live_table_and_asks(cli, field):
-    terminal = cli.on_terminal("race", "Fix it", *field, *CHECK)
+WARN_ON_SIGNAL = """
+import logging, signal
+signal.signal(signal.SIGUSR1, lambda *_: logging.getLogger("code_agent").warning("A warning."))
+"""
+
+
+def test_on_a_terminal_it_shows_a_live_table_and_asks(cli, field, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WARN_ON_SIGNAL)
+    terminal = cli.on_terminal("race", "Fix it", *field, *CHECK, PYTHONPATH=str(tmp_path))
     terminal.expect("checking")
+    terminal.process.send_signal(signal.SIGUSR1)
+    terminal.expect("A warning.\n")
     terminal.expect("Apply which? 1, 2,")
     terminal.type("d 2\n")
     terminal.expect("+\\x1b[2Jbad\\r-x\n")
