@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, finalize
 from code_agent.adapter import Adapter, Capabilities
 from code_agent.conversation import Conversation
 from code_agent.errors import ConfigError
-from code_agent.levels import merge, one_policy
+from code_agent.levels import Merged, merge, one_policy
 from code_agent.loading import loading
 from code_agent.loops import block_on, on_loop
 from code_agent.options import Options, parse_options
@@ -216,6 +216,10 @@ class Agent:
 
         levels = [self._shared, self.defaults, *map(parse_options, options)]
         return make_plan(self.adapters, prompt, levels, self.alternatives, self.sessions.places())
+
+    def standing(self) -> list[Merged]:
+        """What holds for each adapter of the chain before a run's own options."""
+        return [merge(each, [each.defaults, self._shared, self.defaults]) for each in self.adapters]
 
     def _equipment(self, *, live: bool) -> "Equipment":
         from code_agent.equipment import Equipment

@@ -301,3 +301,17 @@ async def test_of_two_changes_to_one_file_at_once_only_one_applies(rig):
         ends = await asyncio.gather(*(apply(folder, each) for each in patches), return_exceptions=True)
         assert {type(each) for each in ends} == {type(None), ConflictError}
         assert (folder / "last").read_text() == f"{ends.index(None)}\n"
+
+
+async def test_in_permissive_mode_a_file_tool_is_sent_back_to_the_copy(rig):
+    steps = write(rig.repo / "app.py", "1\n"), write(rig.outside / "free", "1\n"), write("new", "1\n")
+    result = await isolated(rig, *steps, permission_mode="permissive")
+    assert [call.denied for call in result.tool_calls] == [True, False, False]
+
+
+async def test_a_session_applies_only_its_latest_attempt_and_where_it_was_made(rig):
+    id = (await isolated(rig, write("bad", "1\n"))).session_id
+    await isolated(rig, write("good", "1\n"), resume=id)
+    await rig.finish(await rig.start(say("Hello."), resume=id, repo_path=rig.outside))
+    assert [await rig.agent.sessions.apply(id) for _ in range(2)] == [["good"], []]
+    assert (sorted(tree(rig.repo)), tree(rig.outside)) == (["app.py", "good"], {})

@@ -97,8 +97,7 @@ async def opened(
     if usd is not None and not (type(usd) in (int, float) and 0 < usd < math.inf):
         raise ConfigError("budget_usd must be a number above 0.")
     parse_options(options)  # a bad one is no line's fault
-    standing = [agent._shared, agent.defaults, *(adapter.defaults for adapter in agent.adapters)]
-    chosen = any("isolation" in level.model_fields_set for level in standing)
+    chosen = any("isolation" in each.options.model_fields_set for each in agent.standing())
     levels = [{} if chosen else {"isolation": "worktree"}, options]
     # As a cost limit, the budget has a model without a price refused now.
     lines = await checked_lines(agent, tasks, [{"max_cost_usd": usd}, *levels])

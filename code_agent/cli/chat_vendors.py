@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from code_agent.agent import Agent
-from code_agent.cli.choice import choose, each_adapters, standing
+from code_agent.cli.choice import choose, standing
 from code_agent.cli.run import rules_and_folders, settings
 from code_agent.config import create_agent
 from code_agent.config_file import read_config
@@ -48,5 +48,5 @@ class Vendors:
 
 
 def title(agent: Agent) -> str:
-    model = each_adapters(agent)[0].options.model
+    model = agent.standing()[0].options.model
     return agent.adapter.name + (f" ({model})" if model else "")

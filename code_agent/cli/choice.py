@@ -8,7 +8,7 @@ from code_agent.agent import Agent
 from code_agent.cli.screen import note
 from code_agent.config import create_agent
 from code_agent.config_file import read_config
-from code_agent.levels import Merged, merge, one_policy
+from code_agent.levels import Merged, one_policy
 from code_agent.options import ToolRules
 from code_agent.registry import adapter_class
 
@@ -37,14 +37,9 @@ def names_an_adapter(config: Path | None) -> bool:
     return isinstance(content, list) or content.get("adapter") is not None
 
 
-def each_adapters(agent: Agent) -> list[Merged]:
-    """The options of each adapter of the chain, with the keys that the file has beside it."""
-    return [merge(each, [each.defaults, agent._shared, agent.defaults]) for each in agent.adapters]
-
-
 def standing(agent: Agent) -> Merged:
     """What holds for a task of this agent before the run's own options."""
-    return one_policy(each_adapters(agent), [])
+    return one_policy(agent.standing(), [])
 
 
 def written_rules(merged: Merged) -> ToolRules:

@@ -53,7 +53,7 @@ def _programs() -> Iterator[Finding]:
 
 
 def _agents(config: Path | None) -> Iterator[Finding]:
-    from code_agent.cli.choice import choose, each_adapters, standing
+    from code_agent.cli.choice import choose, standing
     from code_agent.config import user_config
     from code_agent.permissions.policy import Policy
     from code_agent.registry import adapter_names
@@ -76,7 +76,7 @@ def _agents(config: Path | None) -> Iterator[Finding]:
             broken.append(name)
             continue
         # A chain may hold one adapter twice, with two accounts.
-        for adapter, merged in zip(agent.adapters, each_adapters(agent), strict=True):
+        for adapter, merged in zip(agent.adapters, agent.standing(), strict=True):
             lines = []
             try:
                 adapter.installed()

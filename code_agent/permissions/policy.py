@@ -177,6 +177,9 @@ class Policy:
             return Verdict("File tools cannot look into processes.")
         questions = [_asked(rule) for rule in forbidding(self.ask)]
         if self.mode == "permissive":
+            # Nobody is asked here, and a prompt that names an absolute path leads a model to this.
+            if writes and self.copy and _within(twin := f"{self.copy}{real}", self.folders[0]):
+                return Verdict(f"This task works in a private copy; change {twin} instead.")
             return Verdict(questions=tuple(questions))
         if f"{real}/".startswith(self._stores):
             return Verdict(f"{written} is a credential store, which is closed in {self.mode} mode.")

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from code_agent.errors import ConfigError
 from code_agent.loops import on_loop
 from code_agent.sessions.claims import Claim
-from code_agent.sessions.history import inherited, interrupted, paths, unapplied, undoable
+from code_agent.sessions.history import ISOLATED, inherited, interrupted, paths, unapplied, undoable
 from code_agent.sessions.journal import Journal
 from code_agent.sessions.recorder import Recorder
 from code_agent.sessions.records import Message, Session, encodable
@@ -118,21 +118,26 @@ class Sessions:
         return await asyncio.shield(work)
 
     async def apply(self, id: str) -> builtins.list[str]:
-        """Bring the session's latest isolated change that is not applied yet to its folder.
+        """Bring the session's latest isolated change to the folder that it was made for.
 
-        Gives its paths, or none if there is no such change. Raises ConflictError.
+        Gives its paths, or none if there is none or it is applied. Raises ConflictError.
         """
         from code_agent.workspace.undo import apply
 
         async def work() -> builtins.list[str]:
             async with self._resumed(id) as recorder:
-                for patch in unapplied(recorder.history)[-1:]:
+                for patch in [each for each in unapplied(recorder.history) if each.task_id == task_id]:
                     await apply(folder, patch.patch or b"")
                     recorder.applied(patch, folder)
                     return await Worker().run(paths, patch.patch)
             return []
 
-        turn = Turn([folder := (await self.get(id)).repo_path])
+        session, history = await self._load(id)
+        # Never an earlier one, or applying twice would bring an attempt that was passed over.
+        if not (made := [each for each in history if each.role == "patch" and each.name == ISOLATED]):
+            return []
+        task_id = made[-1].task_id
+        turn = Turn([folder := Path(made[-1].text or session.repo_path)])
         try:
             await turn.wait()
         except BaseException:

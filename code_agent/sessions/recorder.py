@@ -83,7 +83,9 @@ class Recorder:
     def patch(self, patch: bytes, repo_path: Path | None) -> None:
         """Keep a task's net change. `repo_path` has its symlinks resolved, and is None for a private copy."""
         if patch:
-            self._add("patch", "", patch=patch, repo_path=repo_path, name=None if repo_path else ISOLATED)
+            # The session may move to another folder before an isolated patch is applied.
+            origin, name = ("", None) if repo_path else (str(self._session.repo_path), ISOLATED)
+            self._add("patch", origin, patch=patch, repo_path=repo_path, name=name)
 
     def applied(self, patch: Message, repo_path: Path) -> None:
         """Note that an isolated task's patch is now in the user's folder."""
