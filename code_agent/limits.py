@@ -63,7 +63,7 @@ class Limits:
             cost = meter.usage().cost_usd
             if cost is None:
                 return TaskError(
-                    "limit", "The model's cost is unknown, so max_cost_usd cannot hold. Use max_total_tokens."
+                    "limit", "The model's cost is unknown, so max_cost_usd cannot hold; use max_total_tokens."
                 )
             if cost >= options.max_cost_usd:
                 return _limit(f"max_cost_usd of ${options.max_cost_usd:g}")
