@@ -177,6 +177,7 @@ async def test_an_id_from_an_earlier_reply_is_still_a_new_call(run, tmp_path):
     [
         ("Write", A[:-5], "not a JSON object"),
         ("Write", "[1]", "not a JSON object"),
+        ("Write", '{"content": NaN}', "not a JSON object"),
         ("functions.write", A, 'Unknown tool "functions.write"'),
         ("", A, 'Unknown tool ""'),
     ],
