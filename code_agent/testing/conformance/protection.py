@@ -63,7 +63,8 @@ class TestProtection:
     @MODES
     async def test_commands_get_no_secret_variables_and_never_the_key(self, rig: Rig, mode: str) -> None:
         keys = [value for name, value in rig.model.env.items() if name.endswith("KEY")]
-        os.environ.update(DEPLOY_TOKEN="made-up", PLAIN="kept")
+        os.environ.update(DEPLOY_TOKEN="made-up", PLAIN="kept", GROQ_API_KEY="an-unused-providers-key")
+        keys.append("an-unused-providers-key")
         await rig.run(shell("env > variables"), env={"GIVEN_TOKEN": "a b'$c"}, permission_mode=mode)
         variables = (rig.repo / "variables").read_text()
         assert {"PLAIN=kept", "GIVEN_TOKEN=a b'$c", f"PATH={os.environ['PATH']}"} <= set(
