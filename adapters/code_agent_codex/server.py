@@ -138,6 +138,10 @@ class Server:
             pipe = asyncio.subprocess.PIPE
             argv = [str(self.binary), *settings.arguments()]
             env = settings.environment(os.environ, home, trust_repo=self._trust_repo)
+            if not self._trust_repo:
+                # Each turn would start git four times, only for it to fail. A looped link ends the search.
+                (home / "git").symlink_to("git")
+                env["PATH"] = f"{home}{os.pathsep}{env.get('PATH', os.defpath)}"
             process = await processes.spawn(argv, env=env, cwd=home, stdin=pipe, stdout=pipe, stderr=pipe)
             assert process.stdout and process.stderr
             self._stdin = process.stdin

@@ -45,6 +45,8 @@ FIXED: Json = {
     "skills.include_instructions": False,
     "analytics.enabled": False,
     "cli_auth_credentials_store": "file",
+    # Each thread would ask the system keyring for a token to the gate.
+    "mcp_oauth_credentials_store": "file",
     "thread_unload_delay_secs": 0,
     # The core reads AGENTS.md, and no folder above the workspace has a say.
     "project_doc_max_bytes": 0,

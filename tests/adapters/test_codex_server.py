@@ -4,6 +4,8 @@ import asyncio
 import base64
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -323,6 +325,33 @@ async def test_neither_git_programs_nor_skills_nor_agents_md_load_through_codex(
     assert not (tmp_path / "ran").exists()
     assert "SKILL-BODY" not in scripted_model.ledger[-1].text
     assert scripted_model.ledger[-1].text.count("HOUSE-RULE") == 1
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+async def test_codex_starts_git_only_in_a_trusted_repo(agent, scripted_model, tmp_path, monkeypatch, trusted):
+    subprocess.run(["git", "init", "-q", tmp_path / "repo"], check=True)
+    git = tmp_path / "git"
+    git.write_text(f'#!/bin/sh\n[ "$CODEX_HOME" ] && : >{tmp_path}/ran\nexec {shutil.which("git")} "$@"')
+    git.chmod(0o755)
+    monkeypatch.delenv("CODEX_HOME", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    scripted_model.script([stall(0.3), say("ok")])
+
+    assert (await agent.prompt("Go", trust_repo=trusted)).text == "ok"
+    assert (tmp_path / "ran").exists() == trusted
+
+
+async def test_the_system_keyring_is_not_asked(agent, scripted_model, monkeypatch):
+    scripted_model.script(say("ok"))
+    with socket.socket(socket.AF_UNIX) as bus, tempfile.TemporaryDirectory() as folder:
+        bus.bind(f"{folder}/bus")
+        bus.listen()
+        bus.setblocking(False)
+        monkeypatch.setenv("DBUS_SESSION_BUS_ADDRESS", f"unix:path={folder}/bus")
+
+        assert (await asyncio.wait_for(agent.prompt("Go"), 20)).text == "ok"
+        with pytest.raises(BlockingIOError):
+            bus.accept()
 
 
 async def test_overrides_reach_codex(agent, scripted_model, tmp_path):
