@@ -1,6 +1,7 @@
 """A conversation's record: the items of Codex's history, one a line, which a new thread is given."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from code_agent.adapter import JournalLost
@@ -16,8 +17,8 @@ _HANDOVER = "The conversation so far was compacted. Continue from this summary o
 class Journal:
     """Appends as items arrive, so the file is whole however the task ends."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / _FILE
+    def __init__(self, folder: Path, conceal: Callable[[bytes], bytes]) -> None:
+        self._path, self._conceal = folder / _FILE, conceal
         self._compacted: list[Json] | None = None
         """During a compaction, what the model has answered."""
 
@@ -53,8 +54,8 @@ class Journal:
         return items
 
     def _append(self, item: Json) -> None:
-        with self._path.open("a", encoding="ascii") as file:
-            file.write(json.dumps(item) + "\n")
+        with self._path.open("ab") as file:
+            file.write(self._conceal(json.dumps(item).encode()) + b"\n")
 
 
 def _from_setup(item: Json) -> bool:

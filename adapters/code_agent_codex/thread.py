@@ -46,7 +46,7 @@ class Thread:
         self._host = host
         self._id = ""
         self._url = ""
-        self._journal = Journal(setup.journal) if setup.journal else None
+        self._journal = Journal(setup.journal, setup.credentials.conceal) if setup.journal else None
         self._prompted = False
         self._reader: asyncio.Task[Any] | None = None
         self._queue: deque[Json | _Hook | BaseException] = deque()

@@ -152,3 +152,10 @@ async def test_an_idle_connection_whose_server_died_has_crashed(connect):
         with pytest.raises(TaskError) as raised:
             await connection.turn(["Go"])
     assert raised.value.code == "crashed"
+
+
+async def test_a_key_in_a_prompt_is_not_kept(connect, scripted_model, tmp_path):
+    scripted_model.script(say("one"))
+    async with connect() as connection:
+        await connection.turn([f"My key is {os.environ['OPENAI_API_KEY']}."])
+    assert "My key is [key]." in (tmp_path / "first/items.jsonl").read_text()
