@@ -36,6 +36,7 @@ def test_example(scripted_model, tmp_path, script, code):
     command = [sys.executable, example]
     if "def test_" in code or "conformance" in code:
         command = [sys.executable, "-m", "pytest", example, "-k", "test_the_agent or test_one_edit"]
+        command += ["-o", "asyncio_default_fixture_loop_scope=function"]
     done = subprocess.run(command, cwd=repo, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
 

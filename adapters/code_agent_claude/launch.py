@@ -94,7 +94,8 @@ def environment(setup: Setup, inherited: Mapping[str, str]) -> dict[str, str]:
         "CLAUDE_AGENT_SDK_CLIENT_APP": setup.own.get("client_app"),
         "ANTHROPIC_BASE_URL": credentials.base_url,
         BEARER: credentials.api_key if credentials.source == BEARER else None,
-        MARKER: setup.env.get(MARKER),
+        # For the repo's hooks. Otherwise a conversation's process would be killed with each task's strays.
+        MARKER: setup.env.get(MARKER) if setup.trust_repo else None,
     }
     return {
         **{name: value for name, value in inherited.items() if name.upper() in _INHERITED},

@@ -14,6 +14,7 @@ def scripted_model(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Scripte
     with ScriptedModel() as model:
         saved = dict(os.environ)
         _replace_environment(built_environment(model, tmp_path_factory.mktemp("home")))
+        os.environ.pop("PYTEST_ADDOPTS", None)  # it would also apply to a pytest that the agent runs
         try:
             yield model
         finally:

@@ -5,12 +5,13 @@ import os
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from code_agent import CodeAgentError, ConfigError, create_agent
 from code_agent.testing import call, read, say, shell, stall, think, write
-from code_agent.testing.conformance.rigging import Rig, children, until
+from code_agent.testing.conformance.rigging import Rig, until
 
 
 @pytest.mark.asyncio
@@ -82,16 +83,16 @@ class TestSessions:
 
     @pytest.mark.parametrize("store", [{}, {"store": None}], ids=["stored", "unstored"])
     async def test_a_conversation_keeps_its_connection_until_it_is_cleared(
-        self, rig: Rig, store: dict[str, None]
+        self, rig: Rig, store: dict[str, None], monkeypatch: pytest.MonkeyPatch
     ) -> None:
         rig.model.script(shell("echo > one"), say("One."), shell("echo > two"), say("Two."), say("Three."))
+        monkeypatch.setattr(rig.adapter, "open", opening := Mock(wraps=rig.adapter.open))
         agent = create_agent(rig.adapter, repo_path=rig.repo, permission_mode="permissive", **store)
         async with agent, agent.conversation() as chat:
             one = await rig.finish(await chat.run("The first prompt."))
-            between = children()
             two = await rig.finish(await chat.run("The second prompt."))
             rig.check_usage(two, first=2)
-            assert children() == between
+            assert opening.call_count == 1
             assert [[file.path for file in result.files] for result in (one, two)] == [["one"], ["two"]]
             assert (rig.told.count("The first prompt."), len(rig.model.ledger[-1].tool_results)) == (1, 2)
             await chat.clear()
