@@ -157,19 +157,7 @@ class TaskHost:
             run.log.debug("Call %s is allowed in %s mode: %s.", call.id, run.plan.policy.mode, why)
             wrapper = await self._clear_the_way(entry, permit.reach)
         except Refusal as refusal:
-            reason = f"Permission denied for {call.name}. {refusal.reason}"
-            run.denials.append(
-                Denial(
-                    call_id=call.id,
-                    name=call.name,
-                    input=call.input,
-                    reason=refusal.reason,
-                    rule=refusal.rule,
-                )
-            )
-            self._end(entry, ToolOutput(reason, is_error=True), denied=True)
-            self._report_step()
-            return Decision(False, reason)
+            return Decision(False, self._deny(entry, call, refusal))
         if self._closed or run.ended.is_set():
             return Decision(False, "The task has ended.")
         if call.name != "Bash" and "." not in call.name:  # so do commands and MCP calls
@@ -187,12 +175,11 @@ class TaskHost:
             return
         entry = self._open.get(call.id) or self._begin(_encodable(call))
         # A tool that the policy switches off is not offered, so the vendor refuses it before the gate can.
-        denial = self._run.plan.policy.switched_off(call.name)
-        if denial:
-            self._run.denials.append(Denial(call_id=call.id, name=call.name, input=call.input, reason=denial))
-            message = f"Permission denied for {call.name}. {denial}"
-        self._end(entry, ToolOutput(message, is_error=True), denied=bool(denial))
-        self._report_step()
+        if denial := self._run.plan.policy.switched_off(call.name):
+            self._deny(entry, call, Refusal(denial))
+        else:
+            self._end(entry, ToolOutput(message, is_error=True))
+            self._report_step()
 
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any], *, call_id: str, vendor_name: str | None = None
@@ -254,6 +241,18 @@ class TaskHost:
         self._goes_on = False
         self._report_step(now=True)
         self._closed = True
+
+    def _deny(self, entry: _Open, call: Call, refusal: Refusal) -> str:
+        """End a call as denied. Returns what the model is to be told."""
+        self._run.denials.append(
+            Denial(
+                call_id=call.id, name=call.name, input=call.input, reason=refusal.reason, rule=refusal.rule
+            )
+        )
+        message = f"Permission denied for {call.name}. {refusal.reason}"
+        self._end(entry, ToolOutput(message, is_error=True), denied=True)
+        self._report_step()
+        return message
 
     async def _clear_the_way(self, entry: _Open, reach: Reach) -> tuple[str, ...]:
         """Have the baseline and the sandbox ready for a call that the gate lets through."""
