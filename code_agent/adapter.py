@@ -48,6 +48,8 @@ class Capabilities:
     """The HTTP statuses for which the vendor puts its own words in place of the model server's."""
     resumes: bool = False
     """Whether it keeps a journal. If not, its sessions continue from the transcript."""
+    moves: bool = False
+    """Whether every tool that takes a path is the core's, so that a task can change folder as it runs."""
     fallback: bool = False
     """Whether `create_agent()` picks it only when no other adapter has credentials."""
 

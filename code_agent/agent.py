@@ -215,7 +215,12 @@ class Agent:
             from code_agent.plan import make_plan
 
         levels = [self._shared, self.defaults, *map(parse_options, options)]
-        return make_plan(self.adapters, prompt, levels, self.alternatives, self.sessions.places())
+        plan = make_plan(self.adapters, prompt, levels, self.alternatives, self.sessions.places())
+        if not plan.options.team:
+            return plan
+        with loading("teams"):
+            from code_agent.teams.roster import with_team
+        return with_team(plan, self.sessions.places())
 
     def standing(self) -> list[Merged]:
         """What holds for each adapter of the chain before a run's own options."""

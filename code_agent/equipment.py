@@ -39,6 +39,8 @@ async def equip(plan: Plan, equipment: Equipment, exits: AsyncExitStack, run: "R
     """Connect the MCP servers for as long as `exits` lasts, and describe the task as it stands now."""
     merged = plan.merged
     tools = [*plan.tools, agent_tool(plan.options.agents, run)]
+    if plan.team:
+        tools += plan.team.tools(run, exits)
     if plan.shape:
         tools.append((run.output if run and run.output else Output(plan.shape, lambda _: None)).tool)
     if merged.servers or merged.allow_tools:

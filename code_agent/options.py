@@ -116,6 +116,15 @@ class SubAgent(Section):
     model: str = "inherit"
 
 
+class Team(Section):
+    """The teammates that a task may start. See docs/teams.md."""
+
+    adapters: list[Any] | dict[str, Any] = []
+    """What they may run on, each as `create_agent` takes one; by default, the leader's own."""
+    max_teammates: PositiveInt = 4
+    """At one time."""
+
+
 class Options(Section):
     """Every option of `Agent.run`. An adapter or an agent takes the same ones as defaults."""
 
@@ -147,6 +156,7 @@ class Options(Section):
     on_elicitation: Callable[..., Any] | None = None
     custom_tools: list[Any] = []
     agents: dict[str, SubAgent] = {}
+    team: Team | bool = False
     output_schema: Annotated[Any, AfterValidator(_schema)] = None
 
     max_turns: PositiveInt | None = None
@@ -175,6 +185,7 @@ _NESTED: dict[str, type[Section]] = {
     "auth": Auth,
     "system_prompt": Replace,
     "agents": SubAgent,
+    "team": Team,
     "mcp": Mcp,
     "servers": Server,
 }

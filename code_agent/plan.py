@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from code_agent.adapter import Adapter, Credentials, Overrides, Step
 from code_agent.errors import ConfigError, UnsupportedError, unknown
@@ -14,7 +15,7 @@ from code_agent.levels import Merged, merge, one_policy
 from code_agent.loading import loading
 from code_agent.meter import load_prices, price
 from code_agent.options import Options
-from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, OUTPUT, WRITERS
+from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, OUTPUT, TEAM, WRITERS
 from code_agent.permissions.machine import Wrap, sandbox_support
 from code_agent.permissions.policy import Policy
 from code_agent.prompts import Parts, Prompt, Turn, parts_of
@@ -22,6 +23,9 @@ from code_agent.tools import builtin
 from code_agent.tools.output import Shape
 from code_agent.tools.tool import Tool
 from code_agent.workspace.mirror import Mirror
+
+if TYPE_CHECKING:
+    from code_agent.teams.roster import Roster
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,8 @@ class Plan:
     can_write: bool
     mirror: Mirror | None = None
     """Where an isolated task works."""
+    team: "Roster | None" = None
+    """The teammates that it may start."""
 
     @property
     def repo_path(self) -> Path:
@@ -93,6 +99,7 @@ def make_plan(
     own = _own_tools(options)
     names = [tool.name for tool in own] + [f"{server.id}.*" for server in merged.servers]
     names += MCP_RESOURCES if merged.servers else ()
+    names += TEAM if options.team else ()
     policy = Policy(
         options.permission_mode, merged.rules, folders, network=options.network, custom=names, private=private
     )

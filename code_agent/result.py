@@ -115,6 +115,8 @@ class Result:
     duration_s: float
     check: Check | None = None
     """None unless the option `check` was given and it ran."""
+    team: Mapping[str, "Result"] = field(default_factory=dict, repr=False)
+    """Each teammate's result by name. Its patch is the work that the leader did not bring home."""
     _isolated: bool = field(default=False, repr=False)
     _delivery: Delivery = field(repr=False, compare=False)
 

@@ -67,6 +67,7 @@ class Run:
         self.links: set[Link] = set()
         self.tool_calls: list[ToolCall] = []
         self.denials: list[Denial] = []
+        self.team: dict[str, Result] = {}
         self.tool_state: dict[str, Any] = {}
         self.tool_exits = AsyncExitStack()
         self.callers: set[asyncio.Task[Any] | None] = set()
@@ -325,6 +326,7 @@ class Run:
             usage=self.meter.usage(),
             duration_s=duration,
             check=self._check,
+            team=self.team,
             _isolated=self.worktree is not None,
             _delivery=Delivery(self.sessions, applied=self.worktree is None),
         )

@@ -11,6 +11,11 @@ WEB = frozenset({"WebFetch", "WebSearch"})
 HARMLESS = frozenset({"TodoWrite", "TodoRead", "BashOutput", "KillShell", "Agent"})
 BUILT_IN = READERS | WRITERS | WEB | HARMLESS | {"Bash"}
 MCP_RESOURCES = ("ListMcpResources", "ReadMcpResource")
+TEAM = (
+    *("TeamCreate", "TeamDelete", "TeamWait", "TeamApply", "SendMessage"),
+    *("TaskCreate", "TaskUpdate", "TaskList", "EnterWorktree", "ExitWorktree"),
+)
+"""Not built in: without the option `team`, these names are free for the caller's tools."""
 OUTPUT = "StructuredOutput"
 """The tool by which the model answers an `output_schema`. It touches nothing, and no rule applies to it."""
 

@@ -67,6 +67,12 @@ class Gate:
         self._always: set[tuple[str, str]] = set()
         self._one_question_at_a_time = asyncio.Lock()
 
+    def under(self, policy: Policy, overrides: Overrides, emit: Callable[[Event], None]) -> "Gate":
+        """A teammate's gate. It asks this task's approver in this task's name, one question at a time."""
+        gate = copy.copy(self)
+        gate._policy, gate._overrides, gate._emit, gate._always = policy, overrides, emit, set()
+        return gate
+
     def canonical(self, call: Call) -> Call:
         """The call with its path made absolute. Raises BadInput."""
         if call.name == "Bash":

@@ -40,6 +40,7 @@ class Snapshot:
         self._rules.write_bytes(b"\n".join(found.rules) + b"\n")
         self._start: Versions = {}
         self._reported: Versions = {}
+        self._finished: Versions = {}
         self._seen: dict[bytes, tuple[tuple[int, ...], Entry]] = {}
         self._nested: set[bytes] = set()
         if own := self._relative([storage]):
@@ -68,7 +69,11 @@ class Snapshot:
         return files
 
     def finish(self) -> Changes:
-        return self._compare(self._start, self._reported | self._scan(), "--binary")
+        self._finished = self._reported | self._scan()
+        return self._compare(self._start, self._finished, "--binary")
+
+    def rebase(self) -> None:
+        self._start.update(self._finished)
 
     def _relative(self, paths: Iterable[Path]) -> list[bytes]:
         """Those of `paths` that a patch can hold."""
