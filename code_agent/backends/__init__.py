@@ -1,0 +1,1 @@
+"""Where the built-in tools find files and run commands. See docs/backends.md."""
