@@ -119,3 +119,5 @@ class ApprovalRequest:
     """The `auto_approve` rule that would have let it run, if any would."""
     diff: str | None = None
     """For an edit, the change that it would make."""
+    widens: bool = False
+    """Whether a yes takes the call out of the sandbox or the workspace, or onto the network."""

@@ -219,6 +219,7 @@ class Gate:
                 input=copy.deepcopy(dict(call.input)),
                 reason=reason,
                 rule=rule,
+                widens=any(each.widens for each in questions),
                 diff=await asyncio.to_thread(preview, call.name, call.input)
                 if call.name in WRITERS
                 else None,

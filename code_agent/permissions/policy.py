@@ -40,6 +40,8 @@ class Question:
     subject: str = ""
     rule: str | None = None
     """The `auto_approve` rule that would settle it."""
+    widens: bool = False
+    """Whether a yes takes the call out of the sandbox or the workspace, or onto the network."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +147,7 @@ class Policy:
         if self.mode == "permissive" or tool in HARMLESS or _has_bare(self.auto_approve, tool):
             return Verdict()
         if tool in WEB and not self.network:
-            return Verdict(questions=(Question("it uses the network", tool, tool),))
+            return Verdict(questions=(Question("it uses the network", tool, tool, widens=True),))
         if tool not in BUILT_IN and self.mode == "strict" and not read_only:
             return Verdict(questions=(Question("it is not marked read-only", tool, tool),))
         return Verdict()
@@ -192,11 +194,12 @@ class Policy:
         approving = permitting(self.auto_approve)
         if guarded:
             if not any(guarded in rule.text for rule in approving):
-                questions.append(Question(f"{guarded} can run code later, outside the sandbox", real, exact))
+                reason = f"{guarded} can run code later, outside the sandbox"
+                questions.append(Question(reason, real, exact, widens=True))
         elif home is None:
             if all(rule.bare for rule in approving):
                 verb = "writes" if writes else "reads"
-                questions.append(Question(f"it {verb} outside the workspace", real, exact))
+                questions.append(Question(f"it {verb} outside the workspace", real, exact, widens=True))
         elif writes and self.mode == "strict" and not approving:
             questions.append(Question("strict mode asks before each write", rule=tool))
         return Verdict(questions=tuple(questions))
@@ -227,7 +230,7 @@ class Policy:
                     questions.append(Question(f"its text does not show whether it matches {rule.text}", text))
         if self.mode == "permissive":
             if leaves and self.path_denials:
-                questions.append(Question("it asks to leave the sandbox", text))
+                questions.append(Question("it asks to leave the sandbox", text, widens=True))
             return Verdict(questions=tuple(questions), reach="anywhere")
         workdir = os.path.realpath(self.folders[0] / str(arguments.get("workdir") or ""))
         if _every_part(self.auto_approve, line) and any(_within(workdir, each) for each in self.folders):
@@ -241,9 +244,9 @@ class Policy:
                 Question("git clean -x destroys files that undo cannot restore", text, rule_text)
             )
         if leaves:
-            questions.append(Question("it asks to leave the sandbox", text, rule_text))
+            questions.append(Question("it asks to leave the sandbox", text, rule_text, widens=True))
         elif not self.sandboxed:
-            questions.append(Question("there is no sandbox on this machine", text, rule_text))
+            questions.append(Question("there is no sandbox on this machine", text, rule_text, widens=True))
         return Verdict(questions=tuple(questions), reach="anywhere" if leaves else "sandbox")
 
 
