@@ -72,7 +72,7 @@ async def soak(arguments, root, problems):
 
 def one(arguments):
     problems, began = [], time.monotonic()
-    logging.getLogger("code_agent").addFilter(lambda record: "on_event raised" not in record.msg)
+    logging.getLogger("code_agent").addFilter(lambda record: "A callback crashed" not in str(record.exc_info))
     command = [sys.executable, Path(__file__).with_name("model.py"), str(arguments.seed)]
     with (
         tempfile.TemporaryDirectory(prefix="soak-") as folder,
