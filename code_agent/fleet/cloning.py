@@ -1,0 +1,151 @@
+"""Clones a task's repo on the worker."""
+
+import asyncio
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from urllib.parse import unquote
+
+from code_agent import processes
+from code_agent.errors import ConfigError
+from code_agent.fleet.request import check_repo
+from code_agent.programs import find_program
+
+TIMEOUT = 600.0
+
+_COMMIT = re.compile(r"[\da-f]{7,64}")
+_OTHER_REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|NAMESPACE|\w*OBJECT_DIRECTOR\w+)")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_SETTINGS = (
+    "core.hooksPath=/dev/null",  # a relative one of the worker's would run the repo's own files
+    "core.fsmonitor=false",
+    "core.logAllRefUpdates=false",  # the log names the URL after `insteadOf`, which may add a token
+    "maintenance.auto=false",
+    "gc.auto=0",
+    "http.lowSpeedLimit=1",
+    "http.lowSpeedTime=60",
+)
+
+
+def new_folder() -> Path:
+    """A path for one clone, which other tasks' commands cannot see, and which goes when this process does."""
+    return processes.temp_root() / f"clone-{os.urandom(8).hex()}"
+
+
+def check_allowed(url: str, repos: Sequence[str] = ()) -> None:
+    """`repos` are the URLs at or under which a worker clones. With none, it takes any but its own disk's."""
+    place = _place(url)
+    if not repos and not url.startswith("file:"):
+        return
+    if ".." not in re.split(r"[/:\\]", place):
+        for start in (_place(each).rstrip("/") for each in repos):
+            if place in (start, f"{start}.git") or place.startswith(
+                start if start[-1:] == ":" else f"{start}/"
+            ):
+                return
+    raise ConfigError(f"The repo {url} is above this worker's ceiling: its --repos does not cover that URL.")
+
+
+def _place(url: str) -> str:
+    if url.startswith(("file://", "/")):
+        return f"file://{os.path.realpath(unquote(url.removeprefix('file://')))}"
+    return unquote(url)
+
+
+async def clone(
+    url: str, ref: str | None, folder: Path, *, repos: Sequence[str] = (), timeout: float = TIMEOUT
+) -> str:
+    """Make `folder` a checkout of `ref`, with its history, and return the commit. Raises ConfigError."""
+    check_repo(url, ref)
+    check_allowed(url, repos)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise ConfigError(f"Cannot clone into {folder}, which is not empty.")
+    git = _Git(folder, url, trusted=bool(repos))
+    try:
+        try:
+            async with asyncio.timeout(timeout):
+                return await _check_out(git, url, ref)
+        except TimeoutError:
+            raise ConfigError(f"Cannot clone {url}: it took more than {timeout:g} s.") from None
+    except BaseException:
+        await asyncio.shield(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
+        raise
+
+
+async def _check_out(git: "_Git", url: str, ref: str | None) -> str:
+    start = ("clone", "--quiet", "--template=", "--no-recurse-submodules", "--origin=origin")
+    if ref is None or not (_COMMIT.fullmatch(ref) or ref == "HEAD" or ref.startswith("refs/")):
+        await git(*start, "--single-branch", *([f"--branch={ref}"] if ref else []), "--", url, ".")
+    else:
+        await git(*start, "--no-checkout", "--", url, ".")
+        commit = await git.commit(ref) or await git.commit(f"origin/{ref}")
+        if not commit:  # on no branch, as a pull request's head is
+            await git("fetch", "--quiet", "--no-recurse-submodules", "--", "origin", ref)
+            commit = await git.commit("FETCH_HEAD")
+            (git.folder / ".git/FETCH_HEAD").unlink()
+        if not commit:
+            raise ConfigError(f"The ref {ref} of {url} is not a commit.")
+        await git("checkout", "--quiet", "--detach", commit)
+    if head := await git.commit("HEAD"):
+        return head
+    raise ConfigError(f"The repo {url} has no commit on its default branch; push one, or pass ref.")
+
+
+class _Git:
+    """Git with the worker's own settings and credentials, and nobody to ask."""
+
+    def __init__(self, folder: Path, url: str, *, trusted: bool) -> None:
+        self.folder, self._url = folder, url
+        self._env = {
+            name: value for name, value in os.environ.items() if not _OTHER_REPOSITORY.fullmatch(name)
+        }
+        self._env |= {
+            "LC_ALL": "C",
+            "GIT_TERMINAL_PROMPT": "0",
+            "GCM_INTERACTIVE": "never",
+            "SSH_ASKPASS_REQUIRE": "never",
+            "GIT_LFS_SKIP_SMUDGE": "1",  # the repo's .lfsconfig chooses the address
+            "GIT_ALLOW_PROTOCOL": "http:https:ssh:git" + ":file" * trusted,
+        }
+        self._settings = list(_SETTINGS)
+        if not trusted:  # these two give their token to whichever host the caller names
+            self._env["GIT_ASKPASS"] = ""
+            self._settings.append("http.extraHeader=")
+
+    async def __call__(self, *args: str) -> None:
+        status, _, complaint = await self._run(*args)
+        if status:
+            lines = _CREDENTIALS.sub("", complaint.decode(errors="replace")).splitlines()
+            words = " ".join(line.removeprefix("fatal: ").strip() for line in lines if line.strip())
+            raise ConfigError(
+                f"Cannot clone {self._url}: {words[-500:].rstrip('.')}. "
+                "Check the URL and the ref, and that the worker's git can read the repo."
+            )
+
+    async def commit(self, name: str) -> str:
+        """The commit of that name, or nothing."""
+        _, output, _ = await self._run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
+        return output.decode().strip()
+
+    async def _run(self, *args: str) -> tuple[int | None, bytes, bytes]:
+        program = await asyncio.to_thread(find_program, "git")
+        if program is None:
+            raise ConfigError("This worker has no git to clone with; install it.")
+        settings = [word for setting in self._settings for word in ("-c", setting)]
+        process = await processes.spawn(
+            [program, *settings, *args],
+            env=self._env,
+            cwd=self.folder,
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=PIPE,
+        )
+        try:
+            output, complaint = await process.communicate()
+        finally:
+            await processes.kill(process)
+        return process.returncode, output, complaint
