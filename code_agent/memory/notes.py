@@ -1,0 +1,86 @@
+"""A note, and how notes are searched and merged."""
+
+import heapq
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+NoteType = Literal["user", "feedback", "project", "reference"]
+TYPES: tuple[NoteType, ...] = get_args(NoteType)
+MAX_NOTE = 2000
+"""In characters."""
+
+_MAX_TERMS = 64
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af]+")
+"""Thai, Lao and CJK, where words are not set apart or carry their particles."""
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something worth knowing in a later task."""
+
+    id: int
+    """Never used twice in one repo."""
+    type: NoteType
+    text: str
+    saved: float
+    """In seconds since the epoch. For a merged note, when it was last said."""
+
+
+@dataclass(frozen=True, slots=True)
+class Organised:
+    """What `Memory.organise` did."""
+
+    merged: list[tuple[Note, Note]]
+    """Each note that was removed, with the one that says all that it said."""
+    stale: list[Note]
+    """The notes that were set aside."""
+
+
+def best(notes: Sequence[Note], query: str, limit: int) -> list[Note]:
+    """Those that hold the most of the query, its rare parts above all. Ties keep their order."""
+    texts = [_folded(note.text) for note in notes]
+    scores = [0.0] * len(notes)
+    for term in [*dict.fromkeys(_terms(_folded(query[:MAX_NOTE]).strip()))][:_MAX_TERMS]:
+        holders = [at for at, text in enumerate(texts) if term in text]
+        for at in holders:
+            scores[at] += math.log(1 + len(notes) / len(holders))
+    found = (at for at, score in enumerate(scores) if score)
+    return [notes[at] for at in heapq.nlargest(limit, found, key=scores.__getitem__)]
+
+
+def duplicates(notes: Sequence[Note]) -> Iterator[tuple[Note, Note]]:
+    """Each note with another of its type that has the same sentences, or starts with them.
+
+    Only the start counts: after "Never do this.", the same sentence would mean the opposite.
+    """
+    kept: tuple[tuple[str, ...], Note] | None = None
+    keyed = [((note.type, *_sentences(note.text)), note) for note in notes]
+    # In this order, a note comes right after those that begin with it, and the oldest of equals is first.
+    for key, note in sorted(keyed, key=lambda pair: (pair[0], -pair[1].id), reverse=True):
+        if kept and kept[0][: len(key)] == key:
+            yield note, kept[1]
+        else:
+            kept = key, note
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _terms(query: str) -> Iterator[str]:
+    yield query
+    yield from query.split()
+    yield from re.findall(r"\w{2,}", _UNSPACED.sub(" ", query))
+    for run in _UNSPACED.findall(query):
+        yield from (run[at : at + 2] for at in range(max(len(run) - 1, 1)))
+
+
+def _sentences(text: str) -> list[str]:
+    # Other differences may matter: `-x` is not `-X`, and in a snippet the indentation counts.
+    text = re.sub(r"(?<=\S) +(?=\S)", " ", unicodedata.normalize("NFC", text))
+    text = re.sub(r"^\w(?=[a-z]+ )", lambda first: first[0].lower(), text)
+    return re.split(r"(?<=[^\s.])\.(?:\s+|$)|\u3002\s*", re.sub(r"(?<=[^\s.])[.\u3002]$", "", text))

@@ -1,0 +1,80 @@
+"""An `on_approval` that asks a model whether a call fits what the user asked for."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from code_agent.agent import Agent, _running
+from code_agent.callbacks import invoke
+from code_agent.config import Choice, create_agent
+from code_agent.errors import CodeAgentError, ConfigError
+from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
+from code_agent.slots import close_if_idle
+
+if TYPE_CHECKING:
+    from code_agent.permissions.judge import Ruling
+
+log = logging.getLogger("code_agent")
+
+
+class ModelApprover:
+    """The model can allow one call as it stands, or deny it. Anything else is doubt."""
+
+    def __init__(
+        self,
+        judge: Agent | Choice | Sequence[Choice] = "native",
+        /,
+        *,
+        fallback: Callable[..., Any] | None = None,
+        timeout: float = 60,
+        **options: Any,
+    ) -> None:
+        """`judge` is an agent, or with `options` such as `model` what `create_agent` takes.
+
+        Doubt goes to `fallback`, which is any `on_approval`; without one it denies. The model has `timeout`
+        seconds to answer.
+        """
+        if fallback is not None and not callable(fallback):
+            raise ConfigError("The fallback must be a function that takes the request, like on_approval.")
+        if not isinstance(timeout, int | float) or not timeout > 0:
+            raise ConfigError("The approver's timeout must be a number of seconds above 0.")
+        if isinstance(judge, Agent) and options:
+            raise ConfigError(f"Give {', '.join(options)} to the agent, or name an adapter in its place.")
+        self._agent = judge if isinstance(judge, Agent) else create_agent(judge, **options)
+        self._fallback, self._timeout = fallback, timeout
+
+    async def __call__(self, request: ApprovalRequest) -> Any:
+        verdict, reason = await self._ruling(request)
+        log.debug("The approving model's verdict on call %s: %s.", request.call_id, verdict)
+        if verdict == "allow":
+            return Allow()
+        if verdict == "deny":
+            return Deny(f"The approving model refused it: {reason}")
+        doubt = f"{request.reason}, and the approving model left it open ({reason.rstrip('.')})"
+        if self._fallback is None:
+            return Deny(f"It needs approval, because {doubt}.")
+        return await invoke(self._fallback, replace(request, reason=doubt))
+
+    async def aclose(self) -> None:
+        """End the judge's idle processes now, rather than after a minute or at exit."""
+        await asyncio.gather(*map(close_if_idle, self._agent.adapters))
+
+    async def _ruling(self, request: ApprovalRequest) -> "Ruling":
+        run = next((task._run for task in list(_running) if task.id == request.task_id), None)
+        # Only the adapters and their accounts are used. With every tool denied, a hosted one is refused.
+        options = {"repo_path": os.sep, "isolation": "none", "tools": {"deny": ["*"]}}
+        try:
+            async with asyncio.timeout(self._timeout):
+                plan = await asyncio.to_thread(self._agent._plan, "-", [options])
+                from code_agent.permissions.judge import judge
+
+                return await judge(plan, request, run)
+        except TimeoutError:
+            problem = f"it gave no answer within {self._timeout:g} s"
+        except Exception as error:
+            problem = f"it failed: {error if isinstance(error, CodeAgentError) else type(error).__name__}"
+        log.warning("The approving model could not judge a %s call; %s", request.name, problem)
+        return "doubt", problem
