@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from weakref import WeakKeyDictionary
@@ -13,7 +14,7 @@ from code_agent.memory.notes import MAX_NOTE, Note, NoteType
 from code_agent.memory.store import Memory
 from code_agent.permissions.calls import MEMORY
 from code_agent.tools.builtin.declare import Declared, Refusal
-from code_agent.tools.tool import ToolContext
+from code_agent.tools.tool import Tool, ToolContext
 
 if TYPE_CHECKING:
     from code_agent.link import Link
@@ -35,14 +36,16 @@ _told: "WeakKeyDictionary[Link, str]" = WeakKeyDictionary()
 class Recall:
     """One task's. Nothing here is part of a `Setup` but the tools' names, so a note spoils no spare."""
 
-    def __init__(self, repo_path: Path, keys: Sequence[str], taken: Collection[str]) -> None:
+    def __init__(self, repo_path: Path, taken: Collection[str]) -> None:
         """`taken` has the names of the caller's tools. It blocks."""
         for name in (name for name in MEMORY if name in taken):
-            raise ConfigError(f'With memory, two tools are called "{name}"; rename yours with @tool(name=...).')
-        self._memory, self._keys = Memory(repo_path), keys
+            raise ConfigError(f'With memory, two tools are called "{name}"; rename yours.')
+        self._memory = Memory(repo_path)
         self._memory._make_room()  # the sandbox can hide only a folder that exists
-        self.tools = [
-            Declared(_SAVE, self._save).tool,
+
+    def tools(self, conceal: Callable[[str], str]) -> list[Tool]:
+        return [
+            Declared(_SAVE, _Saving(self._memory, conceal).save).tool,
             Declared(_SEARCH, self._search, read_only=True).tool,
             Declared(_FORGET, self._forget).tool,
         ]
@@ -62,24 +65,6 @@ class Recall:
         heard, _told[link] = _told.get(link), index
         return "\n\n".join(filter(None, [index != heard and index, rest]))
 
-    async def _save(
-        self,
-        context: ToolContext,
-        type: Annotated[
-            NoteType,
-            "user: who they are. feedback: how they want work done. project: facts and decisions that the "
-            "code does not show. reference: where to find things.",
-        ],
-        text: Annotated[str, f"One fact that stands alone, main point first. At most {MAX_NOTE} characters."],
-    ) -> str:
-        """Save a note for later tasks in this repository: something lasting that they could not read from
-        the code or its history. Never save a secret. To correct a note, save the new one and forget the old.
-        """
-        for key in self._keys:
-            text = text.replace(key, "[key]")
-        with _refusing():
-            return f"Saved as note {(await self._memory.add(text, type)).id}."
-
     async def _search(
         self,
         context: ToolContext,
@@ -97,6 +82,28 @@ class Recall:
         with _refusing():
             await self._memory.forget(id)
         return f"Note {id} is forgotten."
+
+
+@dataclass(frozen=True)
+class _Saving:
+    memory: Memory
+    conceal: Callable[[str], str]
+
+    async def save(
+        self,
+        context: ToolContext,
+        type: Annotated[
+            NoteType,
+            "user: who they are. feedback: how they want work done. project: facts and decisions that the "
+            "code does not show. reference: where to find things.",
+        ],
+        text: Annotated[str, f"One fact that stands alone, main point first. At most {MAX_NOTE} characters."],
+    ) -> str:
+        """Save a note for later tasks in this repository: something lasting that they could not read from
+        the code or its history. Never save a secret. To correct a note, save the new one and forget the old.
+        """
+        with _refusing():
+            return f"Saved as note {(await self.memory.add(self.conceal(text), type)).id}."
 
 
 @contextmanager
