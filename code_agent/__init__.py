@@ -26,6 +26,9 @@ if TYPE_CHECKING:
         event_json,
     )
     from code_agent.images import Image
+    from code_agent.memory.notes import Note
+    from code_agent.memory.store import Memory
+    from code_agent.permissions.approver import ModelApprover
     from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
     from code_agent.racing import Entry, Standings, race
     from code_agent.result import Check, Denial, Result, ToolCall, Usage
@@ -54,6 +57,9 @@ _HOMES = {
     "code_agent.events": "DiffEvent ErrorEvent Event FileWriteEvent MetricEvent ReasoningEvent "
     "StatusEvent Todo TodoEvent TokenEvent ToolCallEvent ToolResultEvent event_json",
     "code_agent.images": "Image",
+    "code_agent.memory.notes": "Note",
+    "code_agent.memory.store": "Memory",
+    "code_agent.permissions.approver": "ModelApprover",
     "code_agent.permissions.calls": "Allow ApprovalRequest Deny",
     "code_agent.racing": "Entry Standings race",
     "code_agent.result": "Check Denial Result ToolCall Usage",
@@ -97,10 +103,13 @@ __all__ = [
     "FunctionStore",
     "Hunk",
     "Image",
+    "Memory",
     "MemoryStore",
     "Message",
     "MetricEvent",
+    "ModelApprover",
     "NativeAgent",
+    "Note",
     "ReasoningEvent",
     "Result",
     "SQLiteStore",

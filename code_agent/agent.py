@@ -183,6 +183,8 @@ class Agent:
         from code_agent.run import Run
 
         closes = self._closes if closes is None else closes
+        if plan.memory:
+            await plan.memory.check()
         recorder = await sessions.open(
             resume=plan.options.resume,
             fork=plan.options.fork,

@@ -41,6 +41,8 @@ async def equip(plan: Plan, equipment: Equipment, exits: AsyncExitStack, run: "R
     tools = [*plan.tools, agent_tool(plan.options.agents, run)]
     if plan.team:
         tools += plan.team.tools(run, exits)
+    if plan.memory:
+        tools += plan.memory.tools(plan.conceal)
     if plan.shape:
         tools.append((run.output if run and run.output else Output(plan.shape, lambda _: None)).tool)
     if merged.servers or merged.allow_tools:

@@ -155,6 +155,7 @@ class Options(Section):
     mcp: Mcp | None = None
     on_elicitation: Callable[..., Any] | None = None
     custom_tools: list[Any] = []
+    memory: bool = False
     agents: dict[str, SubAgent] = {}
     team: Team | bool = False
     output_schema: Annotated[Any, AfterValidator(_schema)] = None

@@ -15,7 +15,7 @@ from code_agent.levels import Merged, merge, one_policy
 from code_agent.loading import loading
 from code_agent.meter import load_prices, price
 from code_agent.options import Options
-from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, OUTPUT, TEAM, WRITERS
+from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, MEMORY, OUTPUT, TEAM, WRITERS
 from code_agent.permissions.machine import Wrap, sandbox_support
 from code_agent.permissions.policy import Policy
 from code_agent.prompts import Parts, Prompt, Turn, parts_of
@@ -25,6 +25,7 @@ from code_agent.tools.tool import Tool
 from code_agent.workspace.mirror import Mirror
 
 if TYPE_CHECKING:
+    from code_agent.memory.recall import Recall
     from code_agent.teams.roster import Roster
 
 
@@ -58,6 +59,7 @@ class Plan:
     """Where an isolated task works."""
     team: "Roster | None" = None
     """The teammates that it may start."""
+    memory: "Recall | None" = None
 
     @property
     def repo_path(self) -> Path:
@@ -98,6 +100,12 @@ def make_plan(
     folders += [_folder(path, "additional_directories") for path in options.additional_directories]
     own = _own_tools(options)
     names = [tool.name for tool in own] + [f"{server.id}.*" for server in merged.servers]
+    memory = None
+    if options.memory:
+        from code_agent.memory.recall import Recall
+
+        memory = Recall(folders[0], names)
+    names += MEMORY  # so that one set of rules serves runs with and without memory
     names += MCP_RESOURCES if merged.servers else ()
     names += TEAM if options.team else ()
     policy = Policy(
@@ -140,6 +148,7 @@ def make_plan(
         wrap=wrap,
         tools=tools,
         shape=shape,
+        memory=memory,
         mirror=mirror,
         keys=[key for leg in legs for key in leg.credentials.secrets],
         can_write=options.trust_repo

@@ -16,6 +16,7 @@ TEAM = (
     *("TaskCreate", "TaskUpdate", "TaskList", "EnterWorktree", "ExitWorktree"),
 )
 """Not built in: without the option `team`, these names are free for the caller's tools."""
+MEMORY = ("MemorySave", "MemorySearch", "MemoryForget")
 OUTPUT = "StructuredOutput"
 """The tool by which the model answers an `output_schema`. It touches nothing, and no rule applies to it."""
 
@@ -119,5 +120,7 @@ class ApprovalRequest:
     """The `auto_approve` rule that would have let it run, if any would."""
     diff: str | None = None
     """For an edit, the change that it would make."""
+    prompts: tuple[str, ...] = ()
+    """All that the user has said in this session, steering included, oldest first."""
     widens: bool = False
     """Whether a yes takes the call out of the sandbox or the workspace, or onto the network."""

@@ -61,7 +61,9 @@ class Gate:
         task_id: str,
         session_id: str,
         emit: Callable[[Event], None],
+        said: Callable[[], tuple[str, ...]] = tuple,
     ) -> None:
+        self._said = said
         self._policy, self._options, self._overrides = policy, options, overrides
         self._task_id, self._session_id, self._emit = task_id, session_id, emit
         self._always: set[tuple[str, str]] = set()
@@ -219,6 +221,7 @@ class Gate:
                 input=copy.deepcopy(dict(call.input)),
                 reason=reason,
                 rule=rule,
+                prompts=self._said(),
                 widens=any(each.widens for each in questions),
                 diff=await asyncio.to_thread(preview, call.name, call.input)
                 if call.name in WRITERS

@@ -14,6 +14,8 @@ from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 MAX_MENDS = 3
 """How often the model is asked to mend or supply its answer."""
 
+REMINDER = f"Call the {OUTPUT} tool with your final answer. So far there is no valid one:"
+
 _ABSENT: Any = object()
 _COMBINERS = {"oneOf", "anyOf", "allOf", "$ref"}
 
@@ -69,9 +71,7 @@ class Output:
             return None
         if error := self._count():
             raise error
-        return (
-            f"Call the {OUTPUT} tool with your final answer. So far there is no valid one: {self._problem}."
-        )
+        return f"{REMINDER} {self._problem}."
 
     async def _take(self, arguments: Mapping[str, Any], _: ToolContext) -> ToolOutput:
         if self._accept(arguments.get("value") if self._shape.wrapped else dict(arguments)):

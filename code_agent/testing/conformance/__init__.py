@@ -21,6 +21,7 @@ from code_agent.testing.conformance.faults import TestFaults, TestLimits
 from code_agent.testing.conformance.isolation import TestIsolation
 from code_agent.testing.conformance.matrix import TestMatrix
 from code_agent.testing.conformance.mcp import TestMcp
+from code_agent.testing.conformance.memory import TestMemory, TestModelApprover
 from code_agent.testing.conformance.output import TestOutput
 from code_agent.testing.conformance.protection import TestProtection
 from code_agent.testing.conformance.rigging import rig
@@ -39,6 +40,8 @@ __all__ = [
     "TestLimits",
     "TestMatrix",
     "TestMcp",
+    "TestMemory",
+    "TestModelApprover",
     "TestOutput",
     "TestProtection",
     "TestSessions",
