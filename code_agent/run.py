@@ -138,7 +138,10 @@ class Run:
         self.sandbox = self.setups.sandbox(site)
         if self.plan.can_write:
             tracker = Tracker(policy.folders[0], unreadable=policy.unreadable, storage=site.folder)
-            self.reporter = Reporter(tracker, self.conceal)
+            self.reporter = self._make_reporter(tracker)
+
+    def _make_reporter(self, tracker: Tracker) -> Reporter:
+        return Reporter(tracker, self.conceal)
 
     async def before_connecting(self) -> None:
         self.meter.ready()  # the prices load while this process waits for the vendor

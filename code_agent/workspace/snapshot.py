@@ -61,12 +61,14 @@ class Snapshot:
         existed = {path for path in new if self._was_ignored(path)}
         self._follow(self._read(existed) | dict.fromkeys(new - existed))
 
-    def step(self, paths: Iterable[Path] | None) -> list[FileChange]:
+    def step(self, paths: Iterable[Path] | None, patches: list[bytes] | None = None) -> list[FileChange]:
         named = None if paths is None else self._relative(paths)
         now = self._scan() if named is None or any(p not in self._start for p in named) else self._read(named)
-        files = self._compare(self._reported, now).files
+        changes = self._compare(self._reported, now, *([] if patches is None else ["--binary"]))
         self._reported.update(now)
-        return files
+        if patches is not None and changes.patch:
+            patches.append(changes.patch)
+        return changes.files
 
     def finish(self) -> Changes:
         self._finished = self._reported | self._scan()
