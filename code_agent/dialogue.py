@@ -79,11 +79,17 @@ class Dialogue:
         async with self._sending:
             if not self._listening or self._run.ended.is_set():
                 raise CodeAgentError("The task has ended; resume its session to say more.")
-            if self.link and self._host and await self.link.steer(text):
-                self._host.steered()
-                self._run.recorder.user([text])
-            else:
+            if not await self.steer(text):
                 self._sent.append(text)
+
+    async def steer(self, text: str) -> bool:
+        """Whether a turn is running, and took the text in."""
+        link, host = self.link, self._host
+        if not (link and host and await link.steer(text)):
+            return False
+        host.steered()
+        self._run.recorder.user([text])
+        return True
 
     def end(self, *, completed: bool) -> Link | None:
         """Returns the connection if a conversation keeps it for its next turn."""

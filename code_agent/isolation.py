@@ -52,12 +52,17 @@ def plan_mirror(options: Options, origin: Path) -> Mirror | None:
             raise ConfigError(f'Cannot read "{path}" in include_ignored: {error.strerror}.') from error
         if found is None:
             raise ConfigError(f'"{path}" in include_ignored is not in {origin}, or lies beyond a symlink.')
-    return Mirror(processes.temp_root() / f"copy-{secrets.token_hex(4)}", origin)
+    return new_mirror(origin)
+
+
+def new_mirror(origin: Path, *, held: bool = False, outer: Mirror | None = None) -> Mirror:
+    return Mirror(processes.temp_root() / f"copy-{secrets.token_hex(4)}", origin, held, outer)
 
 
 async def take_copy(run: "Run", held: ExitStack, *, nested: bool) -> None:
     """Wait for a slot, which `held` keeps, and copy the folder while no other task can write to it."""
     assert run.worktree
+    assert run.plan.mirror
 
     async def take_slot() -> None:
         if not nested and not (taken := slot.enter_context(run.equipment.slots.take())).done():
@@ -68,7 +73,7 @@ async def take_copy(run: "Run", held: ExitStack, *, nested: bool) -> None:
     slot = held.enter_context(ExitStack())
     await take_slot()
     try:
-        turn = Turn([run.plan.repo_path], shared=True)
+        turn = Turn(() if run.plan.mirror.held else [run.plan.repo_path], shared=True)
     except ConfigError:  # the task that writes there is waiting for this one
         turn = Turn(())
     try:
@@ -81,7 +86,7 @@ async def take_copy(run: "Run", held: ExitStack, *, nested: bool) -> None:
         await run.worktree.make()
     finally:
         turn.release()
-    run.plan.policy.borrowed = run.worktree.borrowed
+    run.plan.policy.borrowed = [*run.plan.policy.borrowed, *run.worktree.borrowed]
 
 
 async def run_check(run: "Run") -> Check:

@@ -45,10 +45,14 @@ class Meter:
         self._usage = Usage()
         self._costs: list[float | None] = []
         self._ready: asyncio.Future[None] | None = None
+        self.payer: Meter | None = None
+        """A teammate's leader's, which counts these steps too."""
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
         self.total_tokens += step.input_tokens + step.output_tokens
+        if self.payer:
+            self.payer.add(step)
 
     def ready(self) -> asyncio.Future[None]:
         """Start loading the prices, if nobody has; done when `price` no longer blocks."""

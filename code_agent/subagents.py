@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from code_agent.errors import TaskError
 from code_agent.options import SubAgent
-from code_agent.permissions.calls import OUTPUT
+from code_agent.permissions.calls import OUTPUT, TEAM
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def agent_tool(own: Mapping[str, SubAgent], run: "Run | None") -> Tool:
 async def _converse(run: "Run", agent: SubAgent, prompt: str, call_id: str) -> ToolOutput:
     def offered(tool: Tool) -> bool:
         listed = agent.tools is None or any(fnmatch.fnmatchcase(tool.name, each) for each in agent.tools)
-        return listed and tool.name not in ("Agent", OUTPUT)
+        return listed and tool.name not in ("Agent", OUTPUT, *(TEAM if run.plan.options.team else ()))
 
     if error := run.limits.reached():
         run.stop(error)

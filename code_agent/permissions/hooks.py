@@ -8,7 +8,7 @@ from typing import Any
 
 from code_agent.callbacks import invoke
 from code_agent.errors import ConfigError, unknown
-from code_agent.permissions.calls import Deny
+from code_agent.permissions.calls import WRITERS, Deny
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")
 
@@ -20,12 +20,15 @@ class Hook:
     function: Callable[..., Any]
     matcher: str | None = None
     timeout: float = 60
+    travels: bool = False
+    """Whether it was written for another adapter, whose name for a tool must match too."""
 
     def matches(self, *names: str) -> bool:
         """As in Claude Code: a list of names matches exactly, and any other pattern anywhere in a name."""
         if not self.matcher or self.matcher == "*":
             return True
         names += ("Task",) if "Agent" in names else ()
+        names += _other_names(names[0]) if self.travels else ()
         if re.fullmatch(r"[\w|, -]+", self.matcher):
             return any(each.strip() in names for each in re.split(r"[|,]", self.matcher))
         return any(re.search(self.matcher, name) for name in names)
@@ -45,6 +48,12 @@ class Hook:
         if answer is False or isinstance(answer, Deny) or getattr(answer, "behavior", None) == "deny":
             return {"decision": "block", "reason": getattr(answer, "reason", getattr(answer, "message", ""))}
         return answer if isinstance(answer, Mapping) else {}
+
+
+def _other_names(tool: str) -> tuple[str, ...]:
+    flat = tool.replace(".", "__")
+    own = ("apply_patch",) if tool in WRITERS else ("shell", "exec_command") if tool == "Bash" else ()
+    return (flat, f"mcp__{flat}", f"mcp__code_agent__{flat}", *own)
 
 
 def parse_hooks(table: object, where: str, events: Collection[str] = TOOL_EVENTS) -> dict[str, list[Hook]]:

@@ -18,6 +18,10 @@ class Mirror:
 
     root: Path
     origin: Path
+    held: bool = False
+    """Whether the origin is the workspace of a task that waits for this copy, so that no turn is needed."""
+    outer: "Mirror | None" = None
+    """The copy that the origin is, if it is one."""
 
     @property
     def workspace(self) -> Path:
@@ -33,6 +37,7 @@ class Mirror:
             inside = entry.startswith("/") and Path(os.path.normpath(entry)).is_relative_to(self.origin)
             return str(self.twin(entry)) if inside and os.path.exists(self.twin(entry)) else entry
 
+        value = self.outer.variable(value) if self.outer else value
         return ":".join(map(moved, value.split(":"))) if str(self.origin) in value else value
 
     def text(self, content: bytes) -> bytes:

@@ -38,6 +38,8 @@ class Worktree:
         self._mirror, self._ignored = mirror, [os.fsencode(os.path.normpath(path)) for path in ignored]
         self._source = os.path.join(os.fsencode(mirror.origin), b"")
         self._target = os.path.join(os.fsencode(mirror.workspace), b"")
+        self._nested = mirror.outer is not None
+        """Whether the origin is a copy too. Commands cannot see it, so nothing may lead there."""
         self._processes = Processes()
         self._links: list[bytes] = []
         self._outward: set[Path] = set()
@@ -100,7 +102,8 @@ class Worktree:
         batches: list[list[bytes]] = [[]]
         for folder, files in by_folder.items():
             with suppress(PermissionError):
-                if disk.is_folder(folder) and not (self._source + folder + b"/").startswith(ours):
+                private = not self._nested and (self._source + folder + b"/").startswith(ours)
+                if disk.is_folder(folder) and not private:
                     os.makedirs(self._target + folder, exist_ok=True)
                     if len(batches[-1]) >= _BATCH:
                         batches.append([])
@@ -142,6 +145,9 @@ class Worktree:
             if repository.objects:
                 lend_history(self._processes, repository, self._mirror.twin(top))
                 self.borrowed += [top, repository.objects]
+                if self._nested:  # only its own commits, and the way to the user's objects
+                    objects = self._mirror.twin(top / ".git/objects")
+                    shutil.copytree(repository.objects, objects, symlinks=True, dirs_exist_ok=True)
 
     def _link_surroundings(self, top: Path) -> None:
         """For a subfolder, link to the rest of its repository, where tools look for their settings."""
@@ -153,7 +159,7 @@ class Worktree:
                 if entry.name in _NEVER_LINKED and entry.is_file() and not entry.is_symlink():
                     shutil.copy2(entry, mirror.twin(entry))
                 else:
-                    mirror.twin(entry).symlink_to(self._in_the_copy(entry) or entry)
+                    mirror.twin(entry).symlink_to(self._reachable(entry))
                 rules.append(re.sub(rb"[\\*?\[ ]", rb"\\\g<0>", os.fsencode(entry.relative_to(top))))
         if rules:
             with mirror.twin(top / ".git/info/exclude").open("ab") as file:
@@ -176,6 +182,9 @@ class Worktree:
                 return self._mirror.twin(real)
         return None
 
+    def _reachable(self, path: Path) -> Path:
+        return self._in_the_copy(path) or (Path(os.path.realpath(path)) if self._nested else path)
+
     def _link_outward(self) -> None:
         """Where a relative link leaves the copy, put a link to its target, or back into the copy."""
         for target in sorted(self._outward):
@@ -183,7 +192,7 @@ class Worktree:
             # Beyond an earlier link lie the user's own folders.
             if not os.path.lexists(twin) and Path(os.path.realpath(twin)) == twin:
                 twin.parent.mkdir(parents=True, exist_ok=True)
-                twin.symlink_to(self._in_the_copy(target) or target)
+                twin.symlink_to(self._reachable(target))
 
 
 def _copy_file(source: int, path: bytes, status: os.stat_result) -> None:

@@ -1,0 +1,170 @@
+"""A leader's own time in a worktree, between EnterWorktree and ExitWorktree."""
+
+import asyncio
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from code_agent.isolation import new_mirror
+from code_agent.permissions.sandbox import Sandbox
+from code_agent.result import Delivery, Result, Usage
+from code_agent.teams.board import LEADER
+from code_agent.teams.delivery import deliver, so_far
+from code_agent.tools.builtin.declare import Refusal
+from code_agent.workspace.changes import Changes
+from code_agent.workspace.mirror import Mirror
+from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.tracker import Tracker
+from code_agent.workspace.worktree import Worktree
+
+if TYPE_CHECKING:
+    from code_agent.run import Run
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """All of a run that depends on its folder."""
+
+    policy: dict[str, Any]
+    sandbox: Sandbox
+    reporter: Reporter | None
+
+    @classmethod
+    def of(cls, run: "Run") -> "_Place":
+        return cls(dict(vars(run.plan.policy)), run.sandbox, run.reporter)
+
+    def take(self, run: "Run") -> None:
+        vars(run.plan.policy).update(self.policy)  # in place, since the gate and the sandboxes hold it
+        run.sandbox, run.reporter = self.sandbox, self.reporter
+
+
+class Detour:
+    _worktree: Worktree
+    _home: _Place
+    _away: _Place
+
+    def __init__(self, run: "Run") -> None:
+        self._run, self._exits = run, run.tool_exits
+        self.mirror: Mirror | None = None
+        """Set while the leader is in a worktree."""
+        self._delivered = False
+        self._busy = asyncio.Lock()
+
+    async def enter(self) -> str:
+        async with self._busy:
+            if self.mirror:
+                raise Refusal("You are in a worktree already; leave it with ExitWorktree first.")
+            run = self._run
+            mirror = new_mirror(run.plan.policy.folders[0], outer=run.plan.mirror)
+            self._worktree = Worktree(mirror, run.plan.options.include_ignored)
+            try:
+                with run.limits.waiting():
+                    await self._worktree.make()
+            except BaseException:
+                await self._worktree.remove()
+                raise
+            await self._move(mirror).before_write(())
+            return (
+                f"The workspace is now {mirror.workspace}, a private copy of {mirror.origin}. Commands and "
+                "relative paths start there; use no path in the original until ExitWorktree."
+            )
+
+    async def exit(self, *, keep: bool, call_id: str) -> str:
+        async with self._busy:
+            if (mirror := self.mirror) is None:
+                raise Refusal("You are not in a worktree.")
+            run, outcome = self._run, "Nothing was applied."
+            commands, run.tool_exits = run.tool_exits, self._exits
+            await commands.aclose()
+            try:
+                if keep and (changes := await so_far(run, mirror)).patch:
+                    self._home.take(run)
+                    outcome = await deliver(run, changes, call_id, self._note_delivery)
+            except BaseException as error:
+                self._away.take(run)
+                self._keep_commands_apart()
+                if isinstance(error, Refusal):
+                    raise Refusal(f"You are still in the worktree. {error}") from None
+                raise
+            await self._leave()
+            return f"{outcome}\nThe workspace is {mirror.origin} again, and the worktree is deleted."
+
+    async def close(self) -> None:
+        """If the task ends in a worktree, its work there becomes a patch that waits for the caller."""
+        async with self._busy:
+            if self.mirror:
+                try:
+                    if not self._delivered and (changes := await so_far(self._run, self.mirror)).patch:
+                        await self._keep(changes)
+                finally:
+                    await self._leave()
+
+    def _move(self, mirror: Mirror) -> Reporter:
+        run, policy = self._run, self._run.plan.policy
+        assert run.site
+        self._home = _Place.of(run)
+        if run.reporter:
+            run.reporter.behind = True  # MCP servers and earlier commands stay there
+        policy.folders, policy.stores = policy.folders[:1], list(policy.stores)
+        policy.borrowed = [*policy.borrowed, *self._worktree.borrowed]
+        policy.isolate(mirror.root)
+        run.sandbox = run.setups.sandbox(run.site)
+        run.sandbox.env = {name: mirror.variable(value) for name, value in run.sandbox.env.items()}
+        tracker = Tracker(mirror.workspace, unreadable=policy.unreadable, storage=run.site.folder)
+        run.reporter = Reporter(tracker, run.conceal)
+        self.mirror, self._away, self._delivered = mirror, _Place.of(run), False
+        self._keep_commands_apart()
+        return run.reporter
+
+    def _keep_commands_apart(self) -> None:
+        """Background commands that start from now on end with the worktree."""
+        run = self._run
+        run.tool_exits = commands = AsyncExitStack()
+
+        @commands.push_async_callback
+        async def close_the_rest() -> None:
+            if run.tool_exits is commands:  # so it is the task that ends
+                await self._exits.aclose()
+
+    async def _note_delivery(self) -> None:
+        self._delivered = True
+
+    async def _leave(self) -> None:
+        away, self.mirror = self._away, None
+        self._home.take(self._run)
+        self._home.sandbox.unconfined |= away.sandbox.unconfined
+        away.sandbox.close()
+        try:
+            if away.reporter:
+                await away.reporter.close(lambda _: None)
+        finally:
+            await self._worktree.remove()
+
+    async def _keep(self, changes: Changes) -> None:
+        run, task_id = self._run, uuid.uuid4().hex
+        folder, adapter = run.plan.repo_path, run.dialogue.leg.adapter.name
+        recorder = await run.sessions.open(resume=None, fork=False, session_id=None, repo_path=folder)
+        run.team[LEADER] = Result(
+            task_id=task_id,
+            session_id=recorder.session_id,
+            adapter=adapter,
+            repo_path=folder,
+            status="cancelled",
+            text="",
+            output=None,
+            error=None,
+            patch=changes.patch,
+            files=changes.files,
+            tool_calls=[],
+            denials=[],
+            todos=[],
+            usage=Usage(),
+            duration_s=0,
+            _isolated=True,
+            _delivery=Delivery(run.sessions, applied=False),
+        )
+        recorder.begin(task_id, adapter)
+        recorder.user([f"The worktree that session {run.recorder.session_id} did not leave"])
+        recorder.patch(changes.patch, None)
+        await recorder.aclose()
