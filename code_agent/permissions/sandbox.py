@@ -185,7 +185,9 @@ class Sandbox:
             network=policy.network,
             scratch=self._scratch,
             hidden=processes.temp_root(),
-            copy=policy.copy,
+            # A worker's clone lies among the hidden files too, so that no other task can read it.
+            copy=policy.copy
+            or (policy.folders[0] if processes.temp_root() in policy.folders[0].parents else None),
             needed=_existing(
                 [*policy.folders, *policy.borrowed, *history, *search_path, home, Path(sys.prefix)]
             ),
