@@ -17,6 +17,7 @@ from code_agent.images import Image
 from code_agent.link import Link, Site
 from code_agent.prompts import Parts
 from code_agent.sessions.handoff import handoff, untold
+from code_agent.tools.output import REMINDER
 
 if TYPE_CHECKING:
     from code_agent.run import Run
@@ -52,6 +53,11 @@ class Dialogue:
     @property
     def text(self) -> str:
         return (self._host.text if self._host else "") or self._earlier_text
+
+    def said(self) -> tuple[str, ...]:
+        """The user's words in this session. A reminder is not among them: it may quote the model."""
+        texts = (each.text for each in self._run.recorder.history if each.role == "user")
+        return (*(text for text in texts if not text.startswith(REMINDER)), *self._sent)
 
     async def have(self) -> None:
         run, prompt = self._run, self._run.plan.prompt
@@ -224,6 +230,8 @@ class Dialogue:
         link.attach(self._host)
         if past:
             self._preface = untold(past) if remembers else await asyncio.to_thread(handoff, past)
+        if run.plan.memory:
+            self._preface = await run.plan.memory.preface(run.plan, link, self._preface)
         await link.opened()
         run.stream.push(StatusEvent(phase="running"))
         return link
