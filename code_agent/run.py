@@ -59,6 +59,7 @@ class Run:
             task_id=task_id,
             session_id=recorder.session_id,
             emit=self.stream.push,
+            said=lambda: self.dialogue.said(),
         )
         self.output = Output(plan.shape, self.stop) if plan.shape else None
         self.dialogue = Dialogue(self)
