@@ -45,7 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     search.add_argument("--limit", metavar="N", type=count, help="the best N; 10 by default")
     forget.add_argument("ids", metavar="ID", nargs="+", type=count)
     organise.add_argument(
-        "--older-than", metavar="AGE", type=age, help="when project and reference notes are stale; 90d by default"
+        "--older-than",
+        metavar="AGE",
+        type=age,
+        help="when project and reference notes are stale; 90d by default",
     )
 
 

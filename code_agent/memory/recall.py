@@ -63,7 +63,7 @@ class Recall:
         except ConfigError as error:
             raise TaskError("internal", str(error)) from error
         heard, _told[link] = _told.get(link), index
-        return "\n\n".join(filter(None, [index != heard and index, rest]))
+        return "\n\n".join(filter(None, ["" if index == heard else index, rest]))
 
     async def _search(
         self,

@@ -12,8 +12,8 @@ from code_agent.errors import ConfigError, unknown
 from code_agent.memory.notes import MAX_NOTE, TYPES, Note, NoteType, Organised
 from code_agent.permissions.protected import MIN_KEY_LENGTH, inherited_variables
 from code_agent.programs import state_folder
+from code_agent.sessions import sqlite
 from code_agent.sessions.records import encodable
-from code_agent.sessions.sqlite import ask
 
 STALE_AFTER = 90 * 86400.0
 
@@ -77,7 +77,7 @@ class Memory:
             self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     async def _ask(self, query: str, *arguments: Any) -> Any:
-        return await ask(self.path, "code_agent.memory.tables", query, *arguments)
+        return await sqlite.ask(self.path, "code_agent.memory.tables", query, *arguments)
 
 
 def _check(type: str | None) -> None:
