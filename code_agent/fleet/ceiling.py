@@ -52,8 +52,11 @@ _VENDOR_KEYS = {
 }
 _MODEL = re.compile(r"(?!.*(//|\.\.))\w[\w.:/@\[\]-]*", re.ASCII)
 _OWN_VARIABLES = re.compile(r"TEMPORAL_.*|FSSPEC_.*|GIT_CONFIG_(COUNT|PARAMETERS|VALUE_\d+)")
-_OWN_FILES = ("TEMPORAL_CONFIG_FILE", "TEMPORAL_TLS_CLIENT_KEY_PATH")
-_OWN_FOLDERS = ("~/.config/temporalio", "~/Library/Application Support/temporalio", "~/.config/fsspec")
+_OWN_FILES = ("TEMPORAL_CONFIG_FILE", "TEMPORAL_TLS_CLIENT_KEY_PATH", "GIT_CONFIG_GLOBAL")
+_OWN_PATHS = (
+    *("~/.config/temporalio", "~/Library/Application Support/temporalio", "~/.config/fsspec"),
+    *("~/.gitconfig", "~/.config/git/config"),  # `insteadOf` and `extraHeader` often hold a token
+)
 
 Approver = Callable[[ApprovalRequest], Any]
 
@@ -98,7 +101,7 @@ class Ceiling:
         files = [
             each for each in (config, mcp) if isinstance(each, str | os.PathLike) and os.path.isfile(each)
         ]
-        self.hidden = [*hidden, *files, *_OWN_FOLDERS, *filter(None, map(os.environ.get, _OWN_FILES))]
+        self.hidden = [*hidden, *files, *_OWN_PATHS, *filter(None, map(os.environ.get, _OWN_FILES))]
         for own in self._agent(None).standing():
             if "permission_mode" in own.options.model_fields_set and self._exceeds(
                 own.options.permission_mode
@@ -129,6 +132,8 @@ class Ceiling:
         for adapter, own, merged in zip(adapters, standing, wanted, strict=True):
             if self._exceeds(mode := merged.options.permission_mode):
                 raise self._above("permission_mode", f'"{mode}" allows more')
+            if merged.overrides.guard and merged.overrides.asks == "guard" != own.overrides.asks:
+                raise self._above("vendor", "that permission mode lets the worker's guard approve calls")
             self._check_key(adapter, own.options, merged.options)
         last = self._last_word(wanted[0].options, on_approval) | {"repo_path": folder}
         return Admitted(request.parts(), list(adapters), [*levels, last])
@@ -229,20 +234,22 @@ class Ceiling:
 
     def _check_key(self, adapter: Adapter, own: Options, wanted: Options) -> None:
         """A model's name can choose the provider, and so the address, that the config's key goes to."""
-        if wanted.model == own.model or not (wanted.api_key or wanted.base_url):
+        if wanted.model == own.model or not wanted.api_key:
             return
         before, after = adapter.credentials(own), adapter.credentials(wanted)
         moved = urlsplit(before.base_url or "").netloc != urlsplit(after.base_url or "").netloc
-        if (moved and after.api_key == before.api_key) or (wanted.base_url and after.source != before.source):
+        if moved and after.api_key == wanted.api_key.get_secret_value():
             raise self._above("model", f"{wanted.model} would send a key to another provider's address")
 
     def _last_word(self, options: Options, caller: Approver | None) -> dict[str, Any]:
+        env = {name: "" for name in os.environ if _OWN_VARIABLES.fullmatch(name)}
         level: dict[str, Any] = {}
         if options.permission_mode != "permissive" and options.sandbox == "auto":
             paths = (os.path.realpath(os.path.expanduser(path)) for path in self.hidden)
-            level["tools"] = {"deny": [exact_rule("Read", path) for path in paths if os.path.exists(path)]}
-        blank = (name for name in os.environ if _OWN_VARIABLES.fullmatch(name) and name not in options.env)
-        level["env"] = dict.fromkeys(blank, "")
+            there = [path for path in paths if os.path.exists(path) and path != os.devnull]
+            level["tools"] = {"deny": [exact_rule("Read", path) for path in there]}
+            env["GIT_CONFIG_GLOBAL"] = os.devnull  # git fails on a config that it cannot read
+        level["env"] = env | options.env
         if caller is None:
             return level
 
