@@ -134,7 +134,14 @@ def _describe(path: str, place: str) -> list[Any]:
     status = os.lstat(place)
     kind = _kind(status.st_mode)
     version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
-    return [path, kind, status.st_size, status.st_mtime, version, os.readlink(place) if kind == "link" else ""]
+    return [
+        path,
+        kind,
+        status.st_size,
+        status.st_mtime,
+        version,
+        os.readlink(place) if kind == "link" else "",
+    ]
 
 
 def _kind(mode: int) -> str:

@@ -212,8 +212,13 @@ class Rule:
         return any(anchor.matches(path) for anchor in self.anchors)
 
 
-def parse_rule(text: str, kind: str, folders: Sequence[Path], custom: Collection[str] = ()) -> Rule:
-    """Read one entry of `tools.<kind>`. `custom` has the caller's tools, and `server.*` for each server."""
+def parse_rule(
+    text: str, kind: str, folders: Sequence[Path], custom: Collection[str] = (), *, virtual: bool = False
+) -> Rule:
+    """Read one entry of `tools.<kind>`. `custom` has the caller's tools, and `server.*` for each server.
+
+    `virtual` folders are a backend's, so the host's symbolic links say nothing about them.
+    """
     where = f"tools.{kind}"
     shape = re.fullmatch(r"([^()]+?)\s*(?:\((.*)\))?", text.strip(), re.DOTALL)
     if not shape:
@@ -247,7 +252,7 @@ def parse_rule(text: str, kind: str, folders: Sequence[Path], custom: Collection
         trusted = [
             each for each in anchors if forbids or not any(map(each.split()[0].is_relative_to, folders))
         ]
-        return Rule(text, family, names, anchors=(*anchors, *_real_anchors(trusted)))
+        return Rule(text, family, names, anchors=(*anchors, *_real_anchors(() if virtual else trusted)))
     except ValueError as error:
         problem = str(error) if str(error).endswith("?") else f"{error}."
         raise ConfigError(f'The rule "{text}" in {where} is malformed: {problem}') from error

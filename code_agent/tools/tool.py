@@ -5,10 +5,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from code_agent.events import Event
 from code_agent.images import Image
+
+if TYPE_CHECKING:
+    from code_agent.backends.mounts import Mounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,8 @@ class ToolContext:
     """Whether the policy hides an absolute path. A tool that walks a folder leaves such paths out."""
     private_addresses: bool = False
     """Whether web tools may reach loopback and private addresses."""
+    mounts: "Mounts | None" = None
+    """The task's backends, unless it has only the host's disk."""
     emit: Callable[[Event], None]
     state: dict[str, Any]
     """Shared by the calls of one task. Each sub-agent has its own."""

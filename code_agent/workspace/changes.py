@@ -1,7 +1,10 @@
 """Changes to files, as events and results carry them."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from code_agent.backends.restoring import Restore
 
 ChangeKind = Literal["added", "modified", "deleted", "renamed"]
 
@@ -42,6 +45,8 @@ class Changes:
     patch: bytes = field(default=b"", repr=False)
     """The exact change, for `git apply`."""
     files: list[FileChange] = field(default_factory=list)
+    restore: "Restore | None" = None
+    """What undoes it, if some of it is not on the host's disk."""
 
     @property
     def diff(self) -> str:

@@ -3,10 +3,14 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from code_agent.events import MAX_EVENT_TEXT, DiffEvent, Event, FileWriteEvent
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.tracker import Tracker
+
+if TYPE_CHECKING:
+    from code_agent.backends.tracking import BackendTracker
 
 HEAD_START = 0.2
 """Seconds for which the vendor has the processors to itself, to send its request and relay a quick answer."""
@@ -15,7 +19,7 @@ HEAD_START = 0.2
 class Reporter:
     """Takes the baseline while the model thinks, or as soon as a call needs it."""
 
-    def __init__(self, tracker: Tracker, conceal: Callable[[str], str]) -> None:
+    def __init__(self, tracker: "Tracker | BackendTracker", conceal: Callable[[str], str]) -> None:
         self._tracker, self._conceal = tracker, conceal
         self._wanted = asyncio.Event()
         self._baseline = asyncio.create_task(self._take_baseline())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.functions import Arguments
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -29,13 +30,15 @@ class Declared:
         *,
         read_only: bool = False,
         flags: Mapping[str, str] = {},
+        unlisted: str = "",
     ) -> None:
+        """`unlisted` is an argument that the schema gets only in the tasks where it has a use."""
         self.function = function
         _, *rest = inspect.signature(function).parameters.values()
         parameters = {flags.get(each.name, each.name): each for each in rest}
         self._arguments = cache(lambda: Arguments(name, parameters))
         schema = _object(
-            {key: each.annotation for key, each in parameters.items()},
+            {key: each.annotation for key, each in parameters.items() if key != unlisted},
             [key for key, each in parameters.items() if each.default is each.empty],
         )
         self.tool = Tool(name, " ".join((function.__doc__ or name).split()), schema, self._run, read_only)
@@ -62,7 +65,7 @@ class Declared:
         return answer if isinstance(answer, ToolOutput) else ToolOutput(answer)
 
     async def _in_thread(self, context: ToolContext, arguments: dict[str, Any]) -> Any:
-        work = asyncio.ensure_future(asyncio.to_thread(self.function, context, **arguments))
+        work = asyncio.ensure_future(disk_of(context).to_thread(self.function, context, **arguments))
         if self.tool.read_only:
             return await work
         try:
@@ -71,6 +74,10 @@ class Declared:
             # A write that landed after the task's last diff would be missing from the patch.
             await asyncio.gather(work, return_exceptions=True)
             raise
+
+
+def disk_of(context: ToolContext) -> Disk:
+    return Disk(context.workspace, context.mounts)
 
 
 def readable(text: str) -> str:

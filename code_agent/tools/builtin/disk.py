@@ -1,70 +1,46 @@
-"""Opens and replaces files, without hanging on a pipe or losing the old content."""
+"""Where a call's files are: on the host's disk, or in the task's backends."""
 
-import os
-import secrets
-import stat
+import asyncio
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from code_agent.tools.builtin.declare import Refusal
+from code_agent.backends.filesystem import HOST
+from code_agent.backends.protocol import Backend, FileInfo, whole
 
-MAX_WHOLE_FILE = 64 * 2**20
+if TYPE_CHECKING:
+    from code_agent.backends.mounts import Mounts
 
-CHANGING = threading.Lock()
-"""Held around a change: of two parallel ones to one file, the second would undo the first."""
-
-
-def open_file(path: Path) -> BinaryIO:
-    """Open a regular file to read it."""
-    mode = path.stat().st_mode
-    if stat.S_ISDIR(mode):
-        raise Refusal(f"{path} is a folder; name a file in it.")
-    if not stat.S_ISREG(mode):
-        raise Refusal(f"{path} is a pipe, socket or device; only regular files can be used.")
-    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+_CHANGING = threading.Lock()
 
 
-def load(path: Path) -> bytes:
-    """All of a file."""
-    with open_file(path) as file:
-        if os.fstat(file.fileno()).st_size > MAX_WHOLE_FILE:
-            raise Refusal(f"{path} is larger than {MAX_WHOLE_FILE >> 20} MB; use a command on it instead.")
-        return file.read()
+class Disk:
+    """A backend, as the tools use it. But for `to_thread`, its methods block."""
 
+    def __init__(self, workspace: Path, mounts: "Mounts | None") -> None:
+        self._mounts = mounts
+        self.workspace = mounts.workspace if mounts else workspace
+        self.backend: Backend = mounts or HOST
+        self.changing = mounts.changing if mounts else _CHANGING
+        """Held around a change: of two parallel ones to one file, the second would undo the first."""
 
-def store(path: Path, data: bytes) -> None:
-    """Replace or create a file in one step. Its mode and owner, and links to it by name, are kept."""
-    path = Path(os.path.realpath(path))
-    old = path.stat() if os.path.lexists(path) else None
-    if old and not stat.S_ISREG(old.st_mode):
-        raise Refusal(f"{path} is not a regular file; name a file.")
-    if old and not os.access(path, os.W_OK):
-        raise Refusal(f"{path} is read-only; it was not changed.")
-    with draft_for(path) as draft:
-        with open(
-            draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)
-        ) as file:
-            file.write(data)
-            file.flush()
-            if old:
-                with suppress(OSError):  # only root may give a file away
-                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-        draft.replace(path)
+    @property
+    def to_thread(self) -> Callable[..., Awaitable[Any]]:
+        return self._mounts.to_thread if self._mounts else asyncio.to_thread
 
+    def on_host(self, *paths: Path) -> bool:
+        return self._mounts is None or all(map(self._mounts.on_host, paths))
 
-@contextmanager
-def draft_for(path: Path) -> Iterator[Path]:
-    """A free name beside `path`, to fill and then rename to it. Nothing is left there afterwards."""
-    draft = path.with_name(f".code-agent-{secrets.token_hex(6)}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-    except OSError as error:
-        raise Refusal(f"Cannot write {path}: {error.strerror}. It was not changed.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    def stat(self, path: Path) -> FileInfo | None:
+        return self.backend.stat(str(path))
+
+    def exists(self, path: Path) -> bool:
+        """A link of the host's counts as what it points to."""
+        return path.exists() if self.on_host(path) else self.stat(path) is not None
+
+    def open(self, path: Path) -> BinaryIO:
+        return self.backend.open(str(path))
+
+    def load(self, path: Path) -> bytes:
+        return whole(self.backend, str(path))

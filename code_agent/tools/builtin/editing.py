@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from annotated_types import MinLen
 
-from code_agent.tools.builtin.declare import Declared, Refusal
-from code_agent.tools.builtin.disk import CHANGING, load, store
+from code_agent.tools.builtin.declare import Declared, Refusal, disk_of
+from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.builtin.replacing import replace
 from code_agent.tools.tool import Tool, ToolContext
 
@@ -27,13 +27,14 @@ _editors: dict[str, tuple[Declared, Callable[..., Change]]] = {}
 
 
 def editor(name: str, plan: Callable[..., Change]) -> Tool:
-    """The tool that stores what `plan(workspace, **arguments)` returns."""
+    """The tool that stores what `plan(disk, **arguments)` returns."""
 
     @functools.wraps(plan)
     def run(context: ToolContext, **arguments: Any) -> str:
-        with CHANGING:
-            change = plan(context.workspace, **arguments)
-            store(change.path, change.data)
+        disk = disk_of(context)
+        with disk.changing:
+            change = plan(disk, **arguments)
+            disk.backend.write(str(change.path), change.data)
         return change.report
 
     declared = Declared(name, run)
@@ -41,20 +42,20 @@ def editor(name: str, plan: Callable[..., Change]) -> Tool:
     return declared.tool
 
 
-def planned(name: str, input: Mapping[str, Any]) -> Change:
+def planned(disk: Disk, name: str, input: Mapping[str, Any]) -> Change:
     """What an editor would store. Raises KeyError for another tool."""
     declared, plan = _editors[name]
-    return plan(Path(), **declared.check(input))
+    return plan(disk, **declared.check(input))
 
 
 def write(
-    workspace: Path,
+    disk: Disk,
     file_path: Annotated[str, "The file's path."],
     content: Annotated[str, "All of its text."],
 ) -> Change:
     """Create a file, with any missing folders, or replace all of one. To change part of a file, use Edit."""
-    path = workspace / file_path
-    return Change(path, content.encode(), f"{'Replaced' if path.exists() else 'Created'} {path}.")
+    path = disk.workspace / file_path
+    return Change(path, content.encode(), f"{'Replaced' if disk.exists(path) else 'Created'} {path}.")
 
 
 _Old = Annotated[str, "The exact text to replace, without line numbers."]
@@ -70,7 +71,7 @@ class Replacement:
 
 
 def edit(
-    workspace: Path,
+    disk: Disk,
     file_path: Annotated[str, "The file's path."],
     old_string: _Old,
     new_string: _New,
@@ -78,18 +79,18 @@ def edit(
 ) -> Change:
     """Replace text in a file. old_string must occur exactly once, unless replace_all is set, so include
     enough of the lines around it. Write line ends as LF; the file keeps its own."""
-    return multi_edit(workspace, file_path, [Replacement(old_string, new_string, replace_all)])
+    return multi_edit(disk, file_path, [Replacement(old_string, new_string, replace_all)])
 
 
 def multi_edit(
-    workspace: Path,
+    disk: Disk,
     file_path: Annotated[str, "The file's path."],
     edits: Annotated[list[Replacement], "The replacements, in order.", MinLen(1)],
 ) -> Change:
     """Make several replacements in one file, each as Edit does and on the result of the one before.
     If any fails, none is made."""
-    path = workspace / file_path
-    data = load(path) if edits[0].old_string or path.exists() else b""
+    path = disk.workspace / file_path
+    data = disk.load(path) if edits[0].old_string or disk.exists(path) else b""
     total = 0
     for number, each in enumerate(edits, 1):
         try:

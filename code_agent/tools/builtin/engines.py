@@ -6,7 +6,7 @@ import re
 import secrets
 import subprocess
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +51,7 @@ class Engine:
 
     def __init__(self, folder: Path) -> None:
         """It looks at the disk, so it blocks."""
-        self._folder = folder
+        self.folder = folder
         self._rg = find_program("rg")
         self._root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
         self._env = _ENV
@@ -65,6 +65,11 @@ class Engine:
             if subprocess.run(ask, cwd=folder, env=_ENV, capture_output=True, timeout=10).returncode == 0:
                 # git finds nothing in an ignored folder unless it is kept from seeing the repo.
                 self._env = {**_ENV, "GIT_DIR": os.devnull}
+
+    def modified(self, name: bytes) -> float:
+        with suppress(OSError):
+            return os.lstat(os.path.join(self.folder, os.fsdecode(name))).st_mtime
+        return 0
 
     async def files(self, query: Query | None, names: str = "") -> list[bytes]:
         """The files that match, or all. `names` is a hint: a glob that the wanted files' names fit."""
@@ -142,7 +147,7 @@ class Engine:
         argv, env = self._command(options, files), self._env
         pipe = subprocess.PIPE
         process = await processes.spawn(
-            argv, env=env, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
+            argv, env=env, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
         )
         assert process.stdout and process.stderr
         complaints = asyncio.ensure_future(process.stderr.read())

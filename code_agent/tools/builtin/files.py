@@ -2,12 +2,13 @@
 
 import errno
 import os
-import stat
 from pathlib import Path
 from typing import Annotated
 
-from code_agent.tools.builtin.declare import Declared, Refusal
-from code_agent.tools.builtin.disk import CHANGING, draft_for, open_file
+from code_agent.backends.folder import draft_for
+from code_agent.backends.protocol import FileInfo
+from code_agent.tools.builtin.declare import Declared, Refusal, disk_of
+from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.tool import ToolContext
 
 _Source = Annotated[str, "The path of the file or link."]
@@ -15,39 +16,56 @@ _Destination = Annotated[str, "The whole new path, file name included. Missing f
 _Overwrite = Annotated[bool, "Replace the destination if it exists."]
 
 
-def file_or_link(path: Path) -> Path:
-    mode = path.lstat().st_mode
-    if stat.S_ISDIR(mode):
+def file_or_link(disk: Disk, path: Path) -> FileInfo:
+    if (info := disk.stat(path)) is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    if info.kind == "folder":
         raise Refusal(f"{path} is a folder; name a file, or use Bash for folders.")
-    if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+    if info.kind == "special":
         raise Refusal(f"{path} is a pipe, socket or device; only files and links can be used.")
-    return path
+    return info
 
 
-def ends(workspace: Path, file_path: str, destination: str, overwrite: bool = False) -> tuple[Path, Path]:
+def own_content(disk: Disk, path: Path) -> bytes:
+    """As git has it: a link holds the path that it points to."""
+    info = file_or_link(disk, path)
+    return os.fsencode(info.target) if info.kind == "link" else disk.load(path)
+
+
+def ends(disk: Disk, file_path: str, destination: str, overwrite: bool = False) -> tuple[Path, Path]:
     """Where a move or a copy starts and lands, if it can be done."""
-    source, target = file_or_link(workspace / file_path), workspace / destination
+    source, target = disk.workspace / file_path, disk.workspace / destination
+    info = file_or_link(disk, source)
     if destination.endswith("/"):
         raise Refusal(f"{destination} names a folder; add the file's name.")
-    if os.path.lexists(target):
-        existing = file_or_link(target).lstat()
-        # Replacing a file with a link to it would destroy the only copy.
-        if os.path.samestat(source.lstat(), existing) or (
-            source.exists() and os.path.samestat(source.stat(), existing)
-        ):
+    # There it would point to a file that no rule has judged.
+    if info.kind == "link" and not disk.on_host(source, target):
+        raise Refusal(f"{source} is a symbolic link, which is not copied or moved in a backend.")
+    if disk.stat(target):
+        existing = file_or_link(disk, target)
+        if source == target or (disk.on_host(source, target) and _is_same(source, target)):
             raise Refusal(f"{source} and {target} are the same file.")
         if not overwrite:
             raise Refusal(f"{target} exists; choose another destination, or set overwrite.")
-        if not target.is_symlink() and not os.access(target, os.W_OK):
+        if disk.on_host(target) and existing.kind != "link" and not os.access(target, os.W_OK):
             raise Refusal(f"{target} is read-only; it was not changed.")
     return source, target
 
 
+def _is_same(source: Path, target: Path) -> bool:
+    existing = target.lstat()
+    # Replacing a file with a link to it would destroy the only copy.
+    return os.path.samestat(source.lstat(), existing) or (
+        source.exists() and os.path.samestat(source.stat(), existing)
+    )
+
+
 def delete(context: ToolContext, file_path: _Source) -> str:
     """Delete a file, or a symbolic link but not what it points to."""
-    with CHANGING:
-        path = file_or_link(context.workspace / file_path)
-        path.unlink()
+    disk = disk_of(context)
+    with disk.changing:
+        file_or_link(disk, path := disk.workspace / file_path)
+        disk.backend.delete(str(path))
     return f"Deleted {path}."
 
 
@@ -55,42 +73,59 @@ def move(
     context: ToolContext, file_path: _Source, destination: _Destination, overwrite: _Overwrite = False
 ) -> str:
     """Move or rename a file or a symbolic link."""
-    with CHANGING:
-        source, target = ends(context.workspace, file_path, destination, overwrite)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            source.replace(target)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-        else:
-            return f"Moved {source} to {target}."
-    copy(context, file_path, destination, overwrite)
-    source.unlink()
+    disk = disk_of(context)
+    with disk.changing:
+        source, target = ends(disk, file_path, destination, overwrite)
+        renamed = disk.on_host(source, target) and _rename(source, target)
+    if not renamed:
+        copy(context, file_path, destination, overwrite)
+        disk.backend.delete(str(source))
     return f"Moved {source} to {target}."
+
+
+def _rename(source: Path, target: Path) -> bool:
+    """False if they are on different file systems."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
 
 
 def copy(
     context: ToolContext, file_path: _Source, destination: _Destination, overwrite: _Overwrite = False
 ) -> str:
     """Copy a file, or a symbolic link as a link."""
-    source, target = ends(context.workspace, file_path, destination, overwrite)
-    with draft_for(target) as draft:
-        if source.is_symlink():
-            draft.symlink_to(os.readlink(source))
-        else:
-            with open_file(source) as original:
-                mode = os.fstat(original.fileno()).st_mode & 0o777
-                with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                    os.fchmod(file.fileno(), mode)
-                    while chunk := original.read(2**20):
-                        if context.cancelled.is_set():
-                            raise Refusal("The task ended, so nothing was copied.")
-                        file.write(chunk)
-        with CHANGING:  # only now, so that a long copy holds up no other edit
-            ends(context.workspace, file_path, destination, overwrite)
-            draft.replace(target)
+    disk = disk_of(context)
+    source, target = ends(disk, file_path, destination, overwrite)
+    if disk.on_host(source, target):
+        with draft_for(str(target)) as draft:
+            _fill(Path(draft), source, context)
+            with disk.changing:  # only now, so that a long copy holds up no other edit
+                ends(disk, file_path, destination, overwrite)
+                os.replace(draft, target)
+    else:
+        with disk.changing:
+            disk.backend.write(str(target), disk.load(source), file_or_link(disk, source).kind)
     return f"Copied {source} to {target}."
+
+
+def _fill(draft: Path, source: Path, context: ToolContext) -> None:
+    """On the host's disk a file of any size is copied, with its whole mode."""
+    if source.is_symlink():
+        draft.symlink_to(os.readlink(source))
+        return
+    with disk_of(context).open(source) as original:
+        mode = os.fstat(original.fileno()).st_mode & 0o777
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            os.fchmod(file.fileno(), mode)
+            while chunk := original.read(2**20):
+                if context.cancelled.is_set():
+                    raise Refusal("The task ended, so nothing was copied.")
+                file.write(chunk)
 
 
 DECLARED = {

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 from code_agent.errors import ConfigError
 from code_agent.images import Image
-from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal
-from code_agent.tools.builtin.disk import load
+from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of
+from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.builtin.editing import Change, editor
 from code_agent.tools.tool import ToolContext, ToolOutput
 
@@ -25,9 +25,9 @@ _GAP = re.compile(r"[\s,:]*")
 class _Notebook:
     """A notebook's cells and where each lies in its text, so that an edit leaves the rest as it is."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, disk: Disk, path: Path) -> None:
         try:
-            self.text = load(path).decode()
+            self.text = disk.load(path).decode()
             document = json.loads(self.text.removeprefix("\ufeff"))
         except ValueError as error:
             raise Refusal(f"{path} is not a notebook: {error}.") from error
@@ -87,7 +87,8 @@ def notebook_read(
     cell_id: Annotated[str, "Show only this cell."] = "",
 ) -> ToolOutput:
     """Read the cells of a Jupyter notebook, with their ids and outputs."""
-    notebook = _Notebook(context.workspace / notebook_path)
+    disk = disk_of(context)
+    notebook = _Notebook(disk, disk.workspace / notebook_path)
     ids = notebook.ids()
     parts: list[str] = []
     images: list[Image] = []
@@ -122,7 +123,7 @@ def _output(output: dict[str, Any], images: list[Image]) -> str:
 
 
 def notebook_edit(
-    workspace: Path,
+    disk: Disk,
     notebook_path: Annotated[str, "The .ipynb file's path."],
     new_source: Annotated[str, "All of the cell's text; empty for delete."],
     cell_id: Annotated[str, "The cell. A new one goes after it, or first if this is left out."] = "",
@@ -133,8 +134,8 @@ def notebook_edit(
     edit_mode: Annotated[Literal["replace", "insert", "delete"], "replace by default."] = "replace",
 ) -> Change:
     """Replace, insert or delete one cell of a Jupyter notebook. Replacing a cell clears its outputs."""
-    path = workspace / notebook_path
-    notebook = _Notebook(path)
+    path = disk.workspace / notebook_path
+    notebook = _Notebook(disk, path)
     if edit_mode == "insert":
         start = stop = notebook.find(cell_id) + 1 if cell_id else 0
         cell: _Cell = {"cell_type": "code", "metadata": {}}

@@ -1,70 +1,69 @@
 """Shows whoever approves a call what it would change."""
 
 import difflib
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from code_agent.tools.builtin import files
 from code_agent.tools.builtin.declare import Refusal, readable
-from code_agent.tools.builtin.disk import load
+from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.builtin.editing import planned
+
+if TYPE_CHECKING:
+    from code_agent.backends.mounts import Mounts
 
 _GAP = "\n@@\n"
 """Stands between the hunks of a patch, in `old_string` and `new_string`."""
 
 
-def preview(name: str, input: Mapping[str, Any]) -> str | None:
+def preview(name: str, input: Mapping[str, Any], mounts: "Mounts | None" = None) -> str | None:
     """The unified diff that a call would make; None if it is no edit, would fail or would change nothing."""
     try:
-        return readable(_describe(name, input)) or None
+        return readable(_describe(Disk(Path(), mounts), name, input)) or None
     except Exception:
         return None
 
 
-def _describe(name: str, input: Mapping[str, Any]) -> str:
+def _describe(disk: Disk, name: str, input: Mapping[str, Any]) -> str:
     if name == "Delete" or (name == "Edit" and input.get("delete")):
-        path = files.file_or_link(Path(input["file_path"]))
-        return _diff(path, _own_content(path), None, b"")
+        path = Path(input["file_path"])
+        return _diff(path, files.own_content(disk, path), None, b"")
     if name in files.DECLARED:
-        return _transfer(name, *files.ends(Path(), **files.DECLARED[name].check(input)))
+        return _transfer(disk, name, *files.ends(disk, **files.DECLARED[name].check(input)))
     if name == "Write" and input.get("moved_from"):
         # Its content is only the hunks' new side; the move's Edit call shows what they change.
-        return _transfer("Move", Path(input["moved_from"]), Path(input["file_path"]))
+        return _transfer(disk, "Move", Path(input["moved_from"]), Path(input["file_path"]))
     if name == "Edit" and input.get("move_to"):
         path, target = Path(input["file_path"]), Path(input["move_to"])
-        return _renamed(path, target) + _diff(path, load(path), target, _patched(input))
+        return _renamed(path, target) + _diff(path, disk.load(path), target, _patched(disk, input))
     try:
-        change = planned(name, input)
+        change = planned(disk, name, input)
         path, after = change.path, change.data
     except Refusal:
         if name != "Edit" or _GAP not in input["old_string"]:
             raise
-        path, after = Path(input["file_path"]), _patched(input)
-    return _diff(path, load(path), path, after) if path.exists() else _diff(None, b"", path, after)
+        path, after = Path(input["file_path"]), _patched(disk, input)
+    return _diff(path, disk.load(path), path, after) if disk.exists(path) else _diff(None, b"", path, after)
 
 
-def _transfer(name: str, source: Path, target: Path) -> str:
+def _transfer(disk: Disk, name: str, source: Path, target: Path) -> str:
     heading = _renamed(source, target) if name == "Move" else f"copy from {source}\ncopy to {target}\n"
-    if os.path.lexists(target):
-        return heading + _diff(target, _own_content(target), target, _own_content(source))
-    return heading if name == "Move" else heading + _diff(None, b"", target, _own_content(source))
+    if disk.stat(target):
+        return heading + _diff(
+            target, files.own_content(disk, target), target, files.own_content(disk, source)
+        )
+    return heading if name == "Move" else heading + _diff(None, b"", target, files.own_content(disk, source))
 
 
 def _renamed(source: Path, target: Path) -> str:
     return f"rename from {source}\nrename to {target}\n"
 
 
-def _own_content(path: Path) -> bytes:
-    """As git has it: a link holds the path that it points to."""
-    return os.fsencode(os.readlink(path)) if path.is_symlink() else load(path)
-
-
-def _patched(input: Mapping[str, Any]) -> bytes:
+def _patched(disk: Disk, input: Mapping[str, Any]) -> bytes:
     """Apply hunks of whole lines, in order. One that fits twice is refused rather than guessed at."""
-    lines = _lines(load(Path(input["file_path"])))
+    lines = _lines(disk.load(Path(input["file_path"])))
     bare = [line.rstrip() for line in lines]
     done: list[str] = []
     added: list[str] = []

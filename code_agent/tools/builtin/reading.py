@@ -4,15 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, BinaryIO
 
 from annotated_types import Ge, MaxLen, MinLen
 
 from code_agent.errors import ConfigError
 from code_agent.images import MAX_IMAGE_BYTES, Image, media_type
-from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, readable
-from code_agent.tools.builtin.disk import open_file
+from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
 from code_agent.tools.tool import ToolContext, ToolOutput
 
 MAX_LINE = 2000
@@ -21,6 +19,7 @@ MAX_ENTRIES = 1000
 MAX_FILES = 50
 MAX_IMAGES = 10
 _CHUNK = 2**20
+_MARKS = {"link": "@", "folder": "/"}
 
 
 def read(
@@ -32,8 +31,9 @@ def read(
 ) -> str | ToolOutput:
     """Read a text file, a picture (PNG, JPEG, GIF, WebP) or the text of a PDF. Each line of a text file comes
     after its number and a tab, which are not part of the file."""
-    path = context.workspace / file_path
-    with open_file(path) as file:
+    disk = disk_of(context)
+    path = disk.workspace / file_path
+    with disk.open(path) as file:
         start = file.read(8000)
         file.seek(0)
         if media_type(start):
@@ -136,14 +136,11 @@ def pdf_text(file: BinaryIO, pages: str = "") -> str:
 
 def ls(context: ToolContext, path: Annotated[str, "The folder; the workspace by default."] = ".") -> str:
     """List one folder. Names of folders end in / and names of symbolic links in @."""
-    with os.scandir(context.workspace / path) as scan:
-        entries = sorted(scan, key=lambda entry: entry.name)
+    disk = disk_of(context)
+    entries = disk.backend.entries(str(folder := disk.workspace / path))
     hidden = context.unreadable
-    visible = (entry for entry in entries if not (hidden and hidden(Path(entry.path))))
-    names = [
-        entry.name + ("@" if entry.is_symlink() else "/" if entry.is_dir() else "")
-        for entry in islice(visible, MAX_ENTRIES)
-    ]
+    visible = (name for name in sorted(entries) if not (hidden and hidden(folder / name)))
+    names = [name + _MARKS.get(entries[name], "") for name in islice(visible, MAX_ENTRIES)]
     if next(visible, None):
         names.append(f"(These are the first {MAX_ENTRIES}; use Glob to find others.)")
     return readable("\n".join(names)) or "(The folder is empty.)"

@@ -5,16 +5,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import islice
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Ge
 
-from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, readable
-from code_agent.tools.builtin.disk import open_file
+from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
 from code_agent.tools.builtin.engines import MAX_COLUMNS, Engine, Line, Query
 from code_agent.tools.tool import ToolContext
+
+if TYPE_CHECKING:
+    from code_agent.backends.search import BackendEngine
 
 MAX_FOUND = 200
 MAX_BRANCHES = 1000
@@ -25,24 +26,35 @@ _BATCH = 200
 class _Scope:
     """The files that one call may report. A glob only filters the walk, so it cannot lead outside."""
 
+    engine: "Engine | BackendEngine"
+
     def __init__(self, context: ToolContext, path: str, glob: str) -> None:
-        self._context = context
-        self.folder = context.workspace / path
+        self._context, disk = context, disk_of(context)
+        self._workspace, self.folder = os.path.join(disk.workspace, ""), disk.workspace / path
         self._only: bytes | None = None
-        self._glob = "./" + glob[len(inside) :] if glob.startswith(inside := f"{self.folder}/") else glob
+        self._glob = (
+            "./" + glob[len(inside) :] if glob.startswith(inside := os.path.join(self.folder, "")) else glob
+        )
         if self._glob.startswith(("/", "~/")) or ".." in self._glob.split("/"):
             raise Refusal(
                 f'The glob "{glob}" leads outside path. Put the folder in path, and the rest in the glob.'
             )
         self._fits = _matcher(self._glob) if glob else lambda name: True
-        if not self.folder.is_dir():
-            with open_file(self.folder) as file:
+        on_host = disk.on_host(self.folder)
+        info = None if on_host else disk.stat(self.folder)
+        self.is_file = not (info.kind == "folder" if info else on_host and self.folder.is_dir())
+        if self.is_file:
+            with disk.open(self.folder) as file:
                 if b"\0" in file.read(8000):
                     raise Refusal(f"{self.folder} is binary; inspect it with a command.")
-            real = self.folder.resolve()
+            real = self.folder.resolve() if on_host else self.folder
             self.folder, self._only = real.parent, os.fsencode(real.name)
-        self.is_file = self._only is not None
-        self.engine = Engine(self.folder)
+        if on_host:
+            self.engine = Engine(self.folder)
+        else:
+            from code_agent.backends.search import BackendEngine
+
+            self.engine = BackendEngine(context, self.folder, info if self.is_file else None, self._shows)
 
     async def files(self, query: Query | None) -> Iterator[bytes]:
         """The files in order. Judging them takes time, so draw on the iterator in a thread."""
@@ -54,16 +66,18 @@ class _Scope:
         )
 
     def _wanted(self, found: list[bytes]) -> Iterator[bytes]:
-        hidden = self._context.unreadable
         for name in sorted(found):
-            text = os.fsdecode(name)
-            if self._fits(text) and not (hidden and hidden(self.folder / text)):
+            if self._shows(os.fsdecode(name)):
                 yield name
+
+    def _shows(self, name: str) -> bool:
+        hidden = self._context.unreadable
+        return self._fits(name) and not (hidden and hidden(self.folder / name))
 
     def show(self, name: bytes) -> str:
         """A path that the other tools accept: relative inside the workspace, else absolute."""
         path = os.path.normpath(os.path.join(self.folder, os.fsdecode(name)))
-        return readable(path.removeprefix(f"{self._context.workspace}/"))
+        return readable(path.removeprefix(self._workspace))
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
@@ -103,7 +117,7 @@ async def grep(
 ) -> str:
     """Search the content of files. Hidden files are searched; binary files, symbolic links and files that git
     ignores are not, unless path names them."""
-    scope = await asyncio.to_thread(_Scope, context, path, glob)
+    scope: _Scope = await disk_of(context).to_thread(_Scope, context, path, glob)
     query = Query(pattern, ignore_case, multiline)
     stop = offset + min(head_limit or _MAX_ENTRIES, _MAX_ENTRIES)
     around = around or around_too
@@ -151,15 +165,9 @@ async def glob(
 ) -> str:
     """Find files by name, the latest changed first. Hidden files are found; symbolic links and files that git
     ignores are not, unless path names their folder."""
-    scope = await asyncio.to_thread(_Scope, context, path, pattern)
+    scope: _Scope = await disk_of(context).to_thread(_Scope, context, path, pattern)
     files = await scope.files(None)
-
-    def age(name: bytes) -> float:
-        with suppress(OSError):
-            return -os.lstat(os.path.join(scope.folder, os.fsdecode(name))).st_mtime
-        return 0
-
-    found = await asyncio.to_thread(sorted, files, key=age)
+    found = await asyncio.to_thread(sorted, files, key=lambda name: -scope.engine.modified(name))
     shown = [scope.show(name) for name in found[:MAX_FOUND]]
     if len(found) > MAX_FOUND:
         shown.append(f"({len(found) - MAX_FOUND} more; narrow the pattern or the path.)")
@@ -173,7 +181,7 @@ async def tree(
 ) -> str:
     """Show how a project is laid out, as an indented tree. A folder that is not opened has its number of
     files. Symbolic links, empty folders and files that git ignores are left out."""
-    scope = await asyncio.to_thread(_Scope, context, path, "")
+    scope: _Scope = await disk_of(context).to_thread(_Scope, context, path, "")
     if scope.is_file:
         raise Refusal(f"{path} is a file; name a folder.")
     return await asyncio.to_thread(_draw, await scope.files(None), depth)

@@ -13,6 +13,7 @@ from typing import Annotated
 from annotated_types import Ge
 
 from code_agent import processes
+from code_agent.backends.protocol import Shell
 from code_agent.permissions.calls import ESCALATE
 from code_agent.programs import find_program
 from code_agent.tools.builtin.declare import Declared, Refusal
@@ -22,6 +23,7 @@ DEFAULT_TIMEOUT_MS = 120_000
 KEPT = 15_000
 """How many bytes are kept from each end of a command's output."""
 
+_TOO_SLOW = "Killed after {:g} s. Raise timeout, or set run_in_background."
 _MAX_ARGUMENT = 100_000
 # Linux refuses an argument over 128 KB, so a longer command comes on standard input.
 _FROM_INPUT = """IFS= read -rd '' _command; exec </dev/null; eval "$_command" """
@@ -52,10 +54,23 @@ class _Output:
 class _Command:
     """A running command. One asyncio task owns its process from start to end."""
 
-    def __init__(self, script: str, timeout_ms: int, context: ToolContext) -> None:
+    def __init__(self, script: str, timeout_ms: int, context: ToolContext, shell: Shell | None) -> None:
         self._output = _Output()
         self.started = asyncio.Event()
-        self.task = asyncio.create_task(self._run(script, timeout_ms, context))
+        self.task = asyncio.create_task(
+            self._run_in(shell, script, timeout_ms, context)
+            if shell
+            else self._run(script, timeout_ms, context)
+        )
+
+    async def _run_in(self, shell: Shell, script: str, timeout_ms: int, context: ToolContext) -> str | None:
+        assert context.mounts
+        self.started.set()
+        try:
+            async with asyncio.timeout(timeout_ms / 1000 or None):
+                return _failure(await shell.run(script, context.mounts.env, self._output.add))
+        except TimeoutError:
+            return _TOO_SLOW.format(timeout_ms / 1000)
 
     async def _run(self, script: str, timeout_ms: int, context: ToolContext) -> str | None:
         """Returns how it failed, if it did."""
@@ -87,11 +102,11 @@ class _Command:
                 async with asyncio.timeout(timeout_ms / 1000 or None):
                     code = await process.wait()
             except TimeoutError:
-                return f"Killed after {timeout_ms / 1000:g} s. Raise timeout, or set run_in_background."
+                return _TOO_SLOW.format(timeout_ms / 1000)
             finally:
                 await processes.kill(process)
                 self._collect(source, 2**20)  # as much as a pipe can hold
-            return f"Exit code {code if code > 0 else 128 - code}" if code else None
+            return _failure(code)
 
     def _collect(self, source: int, size: int = 2**16) -> None:
         try:
@@ -116,6 +131,10 @@ class _Command:
         await asyncio.gather(self.task, return_exceptions=True)
 
 
+def _failure(code: int) -> str | None:
+    return f"Exit code {code if code > 0 else 128 - code}" if code else None
+
+
 async def bash(
     context: ToolContext,
     command: Annotated[str, "The command."],
@@ -130,16 +149,22 @@ async def bash(
         "has blocked something that the task needs, such as the network or a write outside the workspace.",
     ] = False,
     description: Annotated[str, "What the command does, in a few words."] = "",
+    environment: str = "",
 ) -> ToolOutput:
     """Run a bash command and return its output, with standard error. Each call is a new shell with no input:
     variables and cd do not carry over, and what it started is killed when it ends, so use run_in_background
     for a server. The middle of long output is left out."""
     if "\0" in command:
         raise Refusal("The command holds a NUL character; write it as an escape, as in printf '\\0'.")
+    shell, folder = None, str(context.workspace / workdir)
+    if context.mounts and (shell := context.mounts.shells.get(environment)):
+        folder = shell.folder + workdir.removeprefix(context.mounts.environments[environment])
+    elif environment and not context.mounts:
+        raise Refusal("This task has no environments; leave that argument out.")
     if workdir:
         # The shell changes folder itself, so that the sandbox decides what it may enter.
-        command = f"cd -- {shlex.quote(str(context.workspace / workdir))} || exit; {command}"
-    running = _Command(command, timeout or (0 if run_in_background else DEFAULT_TIMEOUT_MS), context)
+        command = f"cd -- {shlex.quote(folder)} || exit; {command}"
+    running = _Command(command, timeout or (0 if run_in_background else DEFAULT_TIMEOUT_MS), context, shell)
     if run_in_background:
         context.exits.push_async_callback(running.stop)
         shells = _shells(context)
@@ -204,6 +229,6 @@ def _find(context: ToolContext, name: str) -> _Command:
     return shells[name]
 
 
-Bash = Declared("Bash", bash, flags={"escalate": ESCALATE}).tool
+Bash = Declared("Bash", bash, flags={"escalate": ESCALATE}, unlisted="environment").tool
 BashOutput = Declared("BashOutput", bash_output, read_only=True).tool
 KillShell = Declared("KillShell", kill_shell).tool

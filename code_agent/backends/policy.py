@@ -1,0 +1,230 @@
+"""The policy of a task with backends, and the checks of such a task before any work."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from code_agent.adapter import Adapter
+from code_agent.backends.composite import within
+from code_agent.backends.filesystem import FilesystemBackend
+from code_agent.backends.mounts import NAME, Mounts
+from code_agent.errors import ConfigError, UnsupportedError, unknown
+from code_agent.levels import Merged
+from code_agent.options import Options, ToolRules
+from code_agent.permissions.calls import READERS, WRITERS, Access, accesses, path_arguments
+from code_agent.permissions.policy import Policy, Question, Verdict
+from code_agent.permissions.protected import credential_stores
+from code_agent.permissions.rules import Rule, parse_rule
+
+_SCOPED = re.compile(rf"\s*({NAME}):(.*)", re.DOTALL)
+_KINDS = ("allow", "deny", "ask", "auto_approve")
+
+
+def plan_mounts(adapters: Sequence[Adapter], chain: Sequence[Merged], repo: Path) -> Mounts | None:
+    """The task's backends; None if they come to the host's disk alone."""
+    for adapter in adapters:
+        if not adapter.capabilities.backends:
+            raise UnsupportedError(
+                f"The {adapter.name} adapter works on the host's disk, so it cannot take a backend or share "
+                "a failover chain with one. Use NativeAgent, or leave backend out."
+            )
+    options = chain[0].options
+    if any(each.options.backend not in (None, options.backend) for each in chain):
+        raise ConfigError(
+            "The adapters of a chain differ in backend, but a task has one; give it to the agent."
+        )
+    mounts = Mounts(options.backend, repo, options.env)
+    if not (mounts.virtual or mounts.named):
+        return None
+    for option, given in {
+        "isolation": options.isolation != "none",
+        "team": options.team,
+        "additional_directories": options.additional_directories and not mounts.local,
+    }.items():
+        if given:
+            raise UnsupportedError(
+                f"{option} works on folders of the host's disk, so it cannot go with this backend; "
+                "leave one of them out."
+            )
+    return mounts
+
+
+class MountedPolicy(Policy):
+    """The host's own policy, and one for each backend, which judges a path by its text alone.
+
+    A rule such as `box:Bash(rm:*)` holds only in the environment that it names.
+    """
+
+    mounts: Mounts
+
+    def __init__(
+        self,
+        mounts: Mounts,
+        options: Options,
+        levels: Sequence[ToolRules],
+        folders: Sequence[Path],
+        custom: Collection[str],
+        private: Sequence[Path],
+    ) -> None:
+        self.mounts, mode = mounts, options.permission_mode
+        if mounts.local:
+            _check_apart(mounts, folders)
+        # Through the host's disk, a backend's files would be out of reach of its rules and its diff.
+        closed = [*private, *mounts.stores]
+        own = _rules_in(mounts.default if mounts.local else None, levels, mounts)
+        super().__init__(
+            mode,
+            own,
+            folders,
+            network=options.network,
+            custom=custom,
+            private=closed,
+            virtual=not mounts.local,
+        )
+        self._members: dict[str, Policy] = {"": self} if mounts.local else {}
+        for prefix, backend in mounts.virtual.items():
+            name = mounts.owner(prefix)
+            homes = [prefix or "/", mounts.environments[name] or "/", mounts.top]
+            homes = [each for each in dict.fromkeys(homes) if within(prefix, each)]
+            rules = _rules_in(name, levels, mounts)
+            member = Policy(mode, rules, [*map(Path, homes)], custom=custom, virtual=True)
+            if isinstance(backend, FilesystemBackend) and (root := backend.root) and mode != "permissive":
+                stores = (each for each in credential_stores([root], closed) if root in each.parents)
+                member._stores = tuple(f"{prefix}/{each.relative_to(root)}/" for each in stores)
+            self._members[prefix] = member
+        for name, shell in mounts.shells.items():
+            # Nothing there keeps a command from writing, which is what strict mode promises.
+            trusted = mode != "strict" and (shell.isolated or options.sandbox == "external")
+            self._runner(name).sandboxed = "external" if trusted or mode == "permissive" else False
+
+    @property
+    def claimed(self) -> Sequence[Path]:
+        return [*(self.folders if self.mounts.local else ()), *self.mounts.claimed]
+
+    def check_commands(self, can_ask: bool) -> None:
+        """Refuse what cannot be promised of commands that run in a backend."""
+        for name in self.mounts.shells:
+            member, where = self._runner(name), f"the environment {name}" if name else "this backend"
+            if not member.offers("Bash"):
+                continue
+            off = f'tools={{"deny": ["{name and name + ":"}Bash"]}}'
+            for rule in (rule for rule in member.path_denials if not self._lies_elsewhere(rule, member)):
+                scope = ', or name the environment that the rule is for, as in "name:Read(.env)"'
+                raise UnsupportedError(
+                    f"The rule {rule.text} cannot bind the commands of {where}. Keep those files out of it, "
+                    f"or switch its commands off with {off}{scope if name else ''}."
+                )
+            if not (member.sandboxed or can_ask or any(rule.command for rule in member.auto_approve)):
+                boundary = "isolated=True if its container is the boundary, " if self.mode == "auto" else ""
+                raise UnsupportedError(
+                    f"{self.mode} mode cannot limit what the commands of {where} write or reach. "
+                    f"Pass {boundary}on_approval to be asked about each one, or {off}."
+                )
+
+    def runs_here(self, arguments: Mapping[str, Any]) -> bool:
+        return self.mounts.local and arguments.get("environment", self.mounts.default) == self.mounts.default
+
+    def real(self, path: str, access: Access) -> str:
+        return super().real(path, access) if self.mounts.on_host(path) else path
+
+    def unreadable(self, path: Path) -> bool:
+        member = self._member(str(path))
+        # A walk may start above an environment whose files cannot be read at all.
+        shut = self.mounts.named and member is not self and not any(map(member.offers, READERS))
+        return shut or Policy.unreadable(member, path)
+
+    def switched_off(self, tool: str) -> str | None:
+        if tool == "Bash":
+            members = [
+                self._runner(name) for name in self.mounts.environments if self.mounts.runs_commands(name)
+            ]
+        elif path_arguments(tool):
+            members = list(self._members.values())
+        else:
+            return super().switched_off(tool)
+        reasons = [Policy.switched_off(member, tool) for member in members]
+        if not reasons:
+            return "This backend cannot run commands."
+        return reasons[0] if all(reasons) else None
+
+    def judge(self, tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Verdict:
+        if denial := self.switched_off(tool):
+            return Verdict(denial)
+        if tool == "Bash":
+            if not self.mounts.runs_commands(name := arguments.get("environment", self.mounts.default)):
+                return Verdict(f"The environment {name} cannot run commands; choose another.")
+            parts = [(name, self._runner(name), self._runner(name)._command(arguments))]
+        elif path_arguments(tool):
+            parts = [
+                (self.mounts.owner(path), self._member(path), self._member(path)._file(tool, path, access))
+                for path, access in accesses(tool, arguments)
+            ]
+        else:
+            return super().judge(tool, arguments, read_only=read_only)
+        questions: list[Question] = []
+        for name, member, verdict in parts:
+            if denial := Policy.switched_off(member, tool) or verdict.denial:
+                return Verdict(f"In {name}: {denial}" if name else denial)
+            # The reason holds the name, so that `always` answers for one environment only.
+            questions += [
+                replace(each, reason=f"{each.reason} (in {name})", rule=each.rule and f"{name}:{each.rule}")
+                if name
+                else each
+                for each in (*member.bare_questions(tool), *verdict.questions)
+            ]
+        return Verdict(None, tuple(dict.fromkeys(questions)), parts[0][2].reach if parts else "sandbox")
+
+    def _member(self, path: str) -> Policy:
+        prefix = self.mounts.prefix(path)
+        return self if prefix is None else self._members[prefix]
+
+    def _runner(self, name: str) -> Policy:
+        return self._members[self.mounts.environments[name]]
+
+    def _lies_elsewhere(self, rule: Rule, member: Policy) -> bool:
+        """Whether a rule is about other backends' paths and no more, as `Edit(//memories/**)` is."""
+        others = [self._member(str(anchor.split()[0])) for anchor in rule.anchors if not anchor.floats]
+        home = str(member.folders[0])
+        return (
+            len(others) == len(rule.anchors)
+            and all(other is not member and other is not self for other in others)
+            and not any(within(home, str(anchor.split()[0])) for anchor in rule.anchors)
+        )
+
+
+def _rules_in(name: str | None, levels: Sequence[ToolRules], mounts: Mounts) -> list[ToolRules]:
+    def holding(texts: list[str], kind: str) -> list[str]:
+        kept = []
+        for text in texts:
+            if not (scoped := _SCOPED.fullmatch(text)):
+                kept.append(text)
+                continue
+            if scoped[1] not in mounts.environments:
+                raise unknown("environment", scoped[1], filter(None, mounts.environments), f"tools.{kind}")
+            if parse_rule(scoped[2], kind, [Path("/")], virtual=True).tools.isdisjoint(
+                {"Bash", *READERS, *WRITERS}
+            ):
+                raise ConfigError(f'In the rule "{text}", only Bash and the file tools take an environment.')
+            if scoped[1] == name:
+                kept.append(scoped[2])
+        return kept
+
+    return [
+        level.model_copy(
+            update={kind: holding(getattr(level, kind), kind) for kind in _KINDS if getattr(level, kind)}
+        )
+        for level in levels
+    ]
+
+
+def _check_apart(mounts: Mounts, folders: Sequence[Path]) -> None:
+    """Commands and the host's diff know nothing of routes, so none may share a path with the workspace."""
+    roots = [str(each.root) for each in mounts.virtual.values() if isinstance(each, FilesystemBackend)]
+    for place in (*mounts.virtual, *roots):
+        for folder in map(str, folders):
+            if within(place, folder) or within(folder, place):
+                raise ConfigError(
+                    f"The backend at {place} overlaps the workspace {folder}; put it elsewhere."
+                )

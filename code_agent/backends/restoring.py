@@ -1,0 +1,104 @@
+"""Takes a task's change back out of its backends: all of it, or none."""
+
+import os
+import posixpath
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from code_agent import processes
+from code_agent.backends.composite import within
+from code_agent.backends.filesystem import FilesystemBackend
+from code_agent.backends.mounts import Mounts
+from code_agent.backends.protocol import Kind
+from code_agent.errors import CodeAgentError, TaskError
+from code_agent.workspace.disk import EXECUTABLE, FILE, SYMLINK
+from code_agent.workspace.patch import sections
+from code_agent.workspace.undo import apply, undo
+
+MODES: dict[Kind, bytes] = {"file": FILE, "executable": EXECUTABLE, "link": SYMLINK}
+
+_Files = dict[str, tuple[bytes, Kind]]
+
+
+class Restore:
+    """The undo is tried on copies in a private folder, which finds any conflict, and then carried over."""
+
+    def __init__(self, mounts: Mounts | None, patches: Mapping[str, bytes]) -> None:
+        """`patches` are by the folder that each starts from."""
+        self._mounts, self._patches = mounts, patches
+        self.claimed = [*mounts.claimed, *[mounts.workspace] * mounts.local] if mounts else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Restore, (None, {})  # with none at all, the patch would be taken out of the host's folder
+
+    async def __call__(self, repo: Path, patch: bytes) -> None:
+        """`patch` is the result's, which is the host's part if the host's disk is among the backends."""
+        if (mounts := self._mounts) is None:
+            raise CodeAgentError("This copy of the result has no backend; undo the original.")
+        now: _Files = {}
+        then: _Files = {}
+        try:
+            for base, part in self._patches.items():
+                draft = tempfile.TemporaryDirectory(dir=processes.temp_root())
+                try:
+                    now |= await mounts.to_thread(_fetch, mounts, base, part, draft.name)
+                    await undo(Path(draft.name), part)
+                    then |= await mounts.to_thread(_collect, base, draft.name)
+                finally:
+                    await mounts.to_thread(draft.cleanup)
+            await undo(repo, local := patch if mounts.local else b"")
+            try:
+                await mounts.to_thread(_carry_over, mounts, now, then)
+            except OSError:
+                await apply(repo, local)
+                raise
+        except OSError as error:
+            raise TaskError("internal", f"Cannot undo the change in the backend: {error}") from error
+
+
+def _fetch(mounts: Mounts, base: str, patch: bytes, draft: str) -> _Files:
+    """Copy the files that the patch names, and any that stand in their way."""
+    names = (name for part in sections(patch) for name in (part.old_path, part.new_path) if name)
+    paths = {posixpath.join(base, os.fsdecode(name)) for name in names}
+    near = paths | {str(parent) for path in paths for parent in PurePosixPath(path).parents}
+    walked = (info for prefix in {*map(mounts.prefix, paths)} for info in mounts.walk(prefix or "/"))
+    found = [
+        info
+        for info in walked
+        if within(info.path, base)
+        and (info.path in near or not paths.isdisjoint(map(str, PurePosixPath(info.path).parents)))
+    ]
+    files: _Files = {info.path: (data, info.kind) for info, data in mounts.contents(found)}
+    files |= {info.path: (os.fsencode(info.target), "link") for info in found if info.kind == "link"}
+    copies = FilesystemBackend(draft)
+    for path, (data, kind) in files.items():
+        copies.write(f"/{path[len(base) :]}", data, kind)
+    return files
+
+
+def _collect(base: str, draft: str) -> _Files:
+    copies = FilesystemBackend(draft)
+    return {
+        base.rstrip("/") + info.path: (
+            os.fsencode(info.target) if info.kind == "link" else Path(draft + info.path).read_bytes(),
+            info.kind,
+        )
+        for info in copies.walk("/")
+    }
+
+
+def _carry_over(mounts: Mounts, now: _Files, then: _Files) -> None:
+    with ExitStack() as rollback:
+        for path in now.keys() - then.keys():
+            mounts.delete(path)
+            rollback.callback(mounts.write, path, *now[path])
+        for path in (path for path, file in then.items() if file != now.get(path)):
+            mounts.write(path, *then[path])
+            if path in now:
+                rollback.callback(mounts.write, path, *now[path])
+            else:
+                rollback.callback(mounts.delete, path)
+        rollback.pop_all()

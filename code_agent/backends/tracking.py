@@ -1,0 +1,210 @@
+"""Tells what a task changed in its backends."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from code_agent.backends.composite import within
+from code_agent.backends.ignoring import Ignored
+from code_agent.backends.mounts import Mounts
+from code_agent.backends.protocol import FileInfo
+from code_agent.backends.restoring import MODES, Restore
+from code_agent.errors import TaskError
+from code_agent.workspace.changes import Changes, FileChange
+from code_agent.workspace.git import Git, Processes, Stopped
+from code_agent.workspace.objects import Entry, Objects
+from code_agent.workspace.snapshot import compare
+from code_agent.workspace.tracker import Tracker
+
+T = TypeVar("T")
+_Versions = dict[str, Entry | None]
+
+
+class BackendTracker:
+    """As `Tracker`, to which it leaves the host's disk.
+
+    It follows the files that file tools name and, where commands run, all that are not ignored.
+    """
+
+    def __init__(
+        self, mounts: Mounts, host: Tracker, unreadable: Callable[[Path], bool], storage: Path, commands: bool
+    ) -> None:
+        self._mounts, self._unreadable, self._storage = mounts, unreadable, storage
+        self._host = host if mounts.local else None
+        self._scanned = [mounts.environments[name] or "/" for name in mounts.shells] if commands else []
+        self._processes, self._lock = Processes(), threading.Lock()
+        self._start: _Versions = {}
+        self._reported: _Versions = {}
+        self._seen: dict[str, tuple[str, Entry]] = {}
+        self._ignored: dict[str, Ignored] = {}
+        self._existed: set[str] = set()
+
+    async def start(self) -> None:
+        if self._host:
+            await self._host.start()
+        if self._scanned:
+            await self._call(self._take_baseline)
+
+    async def watch(self, paths: Sequence[Path]) -> None:
+        local, others = self._split(paths)
+        if self._host and local:
+            await self._host.watch(local)
+        if others:
+            await self._call(lambda: self._watch(others))
+
+    async def step(self, paths: Sequence[Path] | None = None) -> list[FileChange]:
+        local, others = (None, None) if paths is None else self._split(paths)
+        files = await self._host.step(local) if self._host and local != [] else []
+        return files + (await self._call(lambda: self._step(others)) if others != [] else [])
+
+    async def finish(self) -> Changes:
+        host = await self._host.finish() if self._host else Changes()
+        parts = await self._call(
+            lambda: self._compare(self._start, self._reported | self._scan(), "--binary")
+        )
+        if not parts:
+            return host
+        return Changes(
+            parts.get(self._mounts.top, host).patch,
+            host.files + [file for part in parts.values() for file in part.files],
+            Restore(self._mounts, {base: part.patch for base, part in parts.items()}),
+        )
+
+    async def aclose(self) -> None:
+        self._processes.stop()
+        discarding = self._mounts.to_thread(self._discard)
+        if self._host:
+            await self._host.aclose()
+        await asyncio.shield(discarding)
+
+    @cached_property
+    def _git(self) -> Git:
+        folder = Path(tempfile.mkdtemp(prefix="backends-", dir=self._storage))
+        return Git(self._processes, folder / "git", top=folder, cwd=folder, algorithm="sha1")
+
+    @cached_property
+    def _objects(self) -> Objects:
+        return Objects(self._git.path / "objects", self._git.algorithm)
+
+    def _discard(self) -> None:
+        with self._lock:
+            if "_git" in vars(self):
+                shutil.rmtree(self._git.top, ignore_errors=True)
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        def alone() -> T:
+            with self._lock:
+                self._processes.check()
+                return work()
+
+        try:
+            return await self._mounts.to_thread(alone)
+        except Stopped:
+            raise TaskError("internal", "Cannot diff the backend: its snapshot was closed.") from None
+        except OSError as error:
+            raise TaskError("crashed", f"Cannot diff the backend: {error}") from error
+
+    def _split(self, paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
+        others = [str(path) for path in paths if not self._mounts.on_host(path)]
+        patchable = [path for path in others if "/.git/" not in f"{path.lower()}/"]
+        return [path for path in paths if self._mounts.on_host(path)], patchable
+
+    def _walk(self, folder: str) -> list[FileInfo]:
+        prefix = folder.rstrip("/")
+        return [info for info in self._mounts.walk(folder) if self._mounts.prefix(info.path) == prefix]
+
+    def _is_scanned(self, path: str) -> bool:
+        return (self._mounts.prefix(path) or "/") in self._scanned
+
+    def _take_baseline(self) -> None:
+        for folder in self._scanned:
+            found = self._walk(folder)
+            self._ignored[folder] = ignored = Ignored(self._mounts, folder, found)
+            self._existed.update(info.path for info in found)
+            self._follow(self._read(info for info in found if not ignored(info.path)))
+
+    def _watch(self, paths: Sequence[str]) -> None:
+        for path in (path for path in paths if path not in self._start):
+            # What did not exist at the start is an addition, even if a command has made it since.
+            if self._is_scanned(path) and path not in self._existed:
+                self._follow({path: None})
+            else:
+                self._follow(self._look([path]))
+
+    def _follow(self, versions: _Versions) -> None:
+        self._start |= versions
+        self._reported |= versions
+
+    def _step(self, paths: Sequence[str] | None) -> list[FileChange]:
+        now = self._scan() if paths is None else self._look([path for path in paths if path in self._start])
+        parts = self._compare(self._reported, now)
+        self._reported |= now
+        return [file for part in parts.values() for file in part.files]
+
+    def _look(self, paths: Sequence[str]) -> _Versions:
+        versions: _Versions = {}
+        for path in paths:
+            try:
+                info = self._mounts.stat(path)
+            except ConnectionError:
+                raise
+            except OSError:
+                continue  # no tool can write there either, and the tool says why
+            versions |= self._read([info]) if info else {path: None}
+        return versions
+
+    def _scan(self) -> _Versions:
+        found = []
+        for folder, ignored in self._ignored.items():
+            for info in self._walk(folder):
+                if not (info.path in self._start or info.path in self._existed or ignored(info.path)):
+                    self._follow({info.path: None})
+                if info.path in self._start:
+                    found.append(info)
+        unlisted = self._start.keys() - {info.path for info in found}
+        gone = {path for path in unlisted if self._is_scanned(path)}
+        return dict.fromkeys(gone) | self._read(found) | self._look(list(unlisted - gone))
+
+    def _read(self, files: Iterable[FileInfo]) -> _Versions:
+        """Store the current version of each file. One that cannot be read is left out."""
+        versions: _Versions = {}
+        stale = []
+        for info in files:
+            if info.kind not in MODES:
+                versions[info.path] = None
+            elif info.kind == "link":
+                versions[info.path] = Entry(MODES["link"], self._objects.add(os.fsencode(info.target)))
+            elif info.version and (seen := self._seen.get(info.path)) and seen[0] == info.version:
+                versions[info.path] = seen[1]
+            else:
+                stale.append(info)
+        for info, data in self._mounts.contents(stale):
+            self._processes.check()
+            versions[info.path] = entry = Entry(MODES[info.kind], self._objects.add(data))
+            self._seen[info.path] = info.version, entry
+        return versions
+
+    def _compare(self, old: _Versions, new: _Versions, *options: str) -> dict[str, Changes]:
+        """The changes by the folder that their patch starts from. Outside the workspace, that is `/`."""
+        top, groups = self._mounts.top, dict[str, dict[bytes, str]]()
+        for path in (path for path, entry in new.items() if entry != old[path]):
+            base = top if within(path, top) else "/"
+            groups.setdefault(base, {})[os.fsencode(path[len(base) :].lstrip("/"))] = path
+        parts = {}
+        for base, paths in groups.items():
+            before, after = ({name: side[path] for name, path in paths.items()} for side in (old, new))
+            secret = {name for name, path in paths.items() if self._unreadable(Path(path))}
+            part = compare(self._git, self._objects, before, after, secret.__contains__, *options)
+            parts[base] = part if base == top else replace(part, files=[*map(_absolute, part.files)])
+        return parts
+
+
+def _absolute(file: FileChange) -> FileChange:
+    return replace(file, path=f"/{file.path}", old_path=file.old_path and f"/{file.old_path}")
