@@ -1,4 +1,4 @@
-"""The policy of a task with backends, and the checks of such a task before any work."""
+"""The policy of a task with backends."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -6,12 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from code_agent.adapter import Adapter
 from code_agent.backends.composite import within
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.mounts import NAME, Mounts
 from code_agent.errors import ConfigError, UnsupportedError, unknown
-from code_agent.levels import Merged
 from code_agent.options import Options, ToolRules
 from code_agent.permissions.calls import READERS, WRITERS, Access, accesses, path_arguments
 from code_agent.permissions.policy import Policy, Question, Verdict
@@ -20,35 +18,6 @@ from code_agent.permissions.rules import Rule, parse_rule
 
 _SCOPED = re.compile(rf"\s*({NAME}):(.*)", re.DOTALL)
 _KINDS = ("allow", "deny", "ask", "auto_approve")
-
-
-def plan_mounts(adapters: Sequence[Adapter], chain: Sequence[Merged], repo: Path) -> Mounts | None:
-    """The task's backends; None if they come to the host's disk alone."""
-    for adapter in adapters:
-        if not adapter.capabilities.backends:
-            raise UnsupportedError(
-                f"The {adapter.name} adapter works on the host's disk, so it cannot take a backend or share "
-                "a failover chain with one. Use NativeAgent, or leave backend out."
-            )
-    options = chain[0].options
-    if any(each.options.backend not in (None, options.backend) for each in chain):
-        raise ConfigError(
-            "The adapters of a chain differ in backend, but a task has one; give it to the agent."
-        )
-    mounts = Mounts(options.backend, repo, options.env)
-    if not (mounts.virtual or mounts.named):
-        return None
-    for option, given in {
-        "isolation": options.isolation != "none",
-        "team": options.team,
-        "additional_directories": options.additional_directories and not mounts.local,
-    }.items():
-        if given:
-            raise UnsupportedError(
-                f"{option} works on folders of the host's disk, so it cannot go with this backend; "
-                "leave one of them out."
-            )
-    return mounts
 
 
 class MountedPolicy(Policy):
@@ -69,8 +38,6 @@ class MountedPolicy(Policy):
         private: Sequence[Path],
     ) -> None:
         self.mounts, mode = mounts, options.permission_mode
-        if mounts.local:
-            _check_apart(mounts, folders)
         # Through the host's disk, a backend's files would be out of reach of its rules and its diff.
         closed = [*private, *mounts.stores]
         own = _rules_in(mounts.default if mounts.local else None, levels, mounts)
@@ -124,7 +91,8 @@ class MountedPolicy(Policy):
                 )
 
     def runs_here(self, arguments: Mapping[str, Any]) -> bool:
-        return self.mounts.local and arguments.get("environment", self.mounts.default) == self.mounts.default
+        chosen = arguments.get("environment", self.mounts.default)
+        return self.mounts.local and chosen == self.mounts.default and not Policy.switched_off(self, "Bash")
 
     def real(self, path: str, access: Access) -> str:
         return super().real(path, access) if self.mounts.on_host(path) else path
@@ -217,14 +185,3 @@ def _rules_in(name: str | None, levels: Sequence[ToolRules], mounts: Mounts) -> 
         )
         for level in levels
     ]
-
-
-def _check_apart(mounts: Mounts, folders: Sequence[Path]) -> None:
-    """Commands and the host's diff know nothing of routes, so none may share a path with the workspace."""
-    roots = [str(each.root) for each in mounts.virtual.values() if isinstance(each, FilesystemBackend)]
-    for place in (*mounts.virtual, *roots):
-        for folder in map(str, folders):
-            if within(place, folder) or within(folder, place):
-                raise ConfigError(
-                    f"The backend at {place} overlaps the workspace {folder}; put it elsewhere."
-                )

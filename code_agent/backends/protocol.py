@@ -64,9 +64,10 @@ class Shell(Protocol):
     isolated: bool
     """Whether the caller accepts it as the boundary for commands, in place of our sandbox."""
 
-    async def run(self, script: str, env: Mapping[str, str], output: Callable[[bytes], None]) -> int:
+    async def run(self, script: str, env: Mapping[str, str], output: Callable[[bytes, int], None]) -> int:
         """Run bash in `folder`, with these variables added, and return its exit code.
 
+        `output` takes what it prints, piece by piece, with the number of bytes left out of a piece's middle.
         When it returns or is cancelled, all that it started has ended.
         """
 

@@ -13,13 +13,14 @@ from typing import TypeVar
 
 from code_agent.backends.composite import within
 from code_agent.backends.ignoring import Ignored
-from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import FileInfo
 from code_agent.backends.restoring import MODES, Restore
 from code_agent.errors import TaskError
+from code_agent.permissions.policy import Policy
 from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.git import Git, Processes, Stopped
 from code_agent.workspace.objects import Entry, Objects
+from code_agent.workspace.patch import sections
 from code_agent.workspace.snapshot import compare
 from code_agent.workspace.tracker import Tracker
 
@@ -33,12 +34,15 @@ class BackendTracker:
     It follows the files that file tools name and, where commands run, all that are not ignored.
     """
 
-    def __init__(
-        self, mounts: Mounts, host: Tracker, unreadable: Callable[[Path], bool], storage: Path, commands: bool
-    ) -> None:
-        self._mounts, self._unreadable, self._storage = mounts, unreadable, storage
-        self._host = host if mounts.local else None
-        self._scanned = [mounts.environments[name] or "/" for name in mounts.shells] if commands else []
+    def __init__(self, policy: Policy, host: Tracker, storage: Path) -> None:
+        assert policy.mounts
+        self._mounts, self._unreadable, self._storage = policy.mounts, policy.unreadable, storage
+        self._host = host if self._mounts.local else None
+        shells = self._mounts.shells if policy.offers("Bash") else {}
+        self._scanned = [self._mounts.environments[name] or "/" for name in shells]
+        # A PersistentBackend's file may lie in the workspace, and its changes are told as the backend's.
+        stores = (os.path.relpath(each, self._mounts.workspace) for each in self._mounts.stores)
+        self._stores = {os.fsencode(store + end) for store in stores for end in ("", "-journal")}
         self._processes, self._lock = Processes(), threading.Lock()
         self._start: _Versions = {}
         self._reported: _Versions = {}
@@ -61,11 +65,16 @@ class BackendTracker:
 
     async def step(self, paths: Sequence[Path] | None = None) -> list[FileChange]:
         local, others = (None, None) if paths is None else self._split(paths)
-        files = await self._host.step(local) if self._host and local != [] else []
+        files = self._but_stores(await self._host.step(local)) if self._host and local != [] else []
         return files + (await self._call(lambda: self._step(others)) if others != [] else [])
 
     async def finish(self) -> Changes:
         host = await self._host.finish() if self._host else Changes()
+        if (files := self._but_stores(host.files)) != host.files:
+            kept = (
+                part for part in sections(host.patch) if (part.new_path or part.old_path) not in self._stores
+            )
+            host = Changes(b"".join(part.whole for part in kept), files)
         parts = await self._call(
             lambda: self._compare(self._start, self._reported | self._scan(), "--binary")
         )
@@ -110,6 +119,9 @@ class BackendTracker:
             raise TaskError("internal", "Cannot diff the backend: its snapshot was closed.") from None
         except OSError as error:
             raise TaskError("crashed", f"Cannot diff the backend: {error}") from error
+
+    def _but_stores(self, files: list[FileChange]) -> list[FileChange]:
+        return [file for file in files if os.fsencode(file.path) not in self._stores]
 
     def _split(self, paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
         others = [str(path) for path in paths if not self._mounts.on_host(path)]

@@ -37,8 +37,8 @@ class _Output:
         self._size = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def add(self, data: bytes) -> None:
-        self._size += len(data)
+    def add(self, data: bytes, left_out: int = 0) -> None:
+        self._size += len(data) + left_out
         room = KEPT - len(self._head)
         self._head += data[:room]
         self._tail = (self._tail + data[room:][-KEPT:])[-KEPT:]

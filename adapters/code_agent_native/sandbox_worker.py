@@ -1,0 +1,157 @@
+"""What runs inside a sandbox, after the source of `backends/folder.py`: one operation for each start.
+
+It suits Python 3.8. The request is JSON in base64, in the first argument, and the answer is JSON.
+"""
+
+import base64
+import fcntl
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from code_agent.backends.folder import Folder
+
+BATCH_BYTES = 4 * 2**20
+KEPT = 2**16
+"""Of each end of a command's output, between two looks."""
+MARK = "CODE_AGENT_COMMAND"
+
+
+def read(folder: "Folder", paths: Any, limit: Any) -> Any:
+    """The first files' contents, as many as make a batch. One that cannot be read has its error instead."""
+    found: Any = []
+    size = 0
+    for path in paths:
+        try:
+            with folder.open(path) as file:
+                if limit and os.fstat(file.fileno()).st_size > limit:
+                    raise OSError(
+                        f"{file.name} is larger than {limit >> 20} MB; use a command on it instead."
+                    )
+                found.append(base64.b64encode(file.read()).decode())
+        except OSError as error:
+            found.append(failure(error))
+        if (size := size + len(found[-1])) > BATCH_BYTES:
+            break
+    return found
+
+
+def take(folder: "Folder", data: Any) -> bytes:
+    """Bytes that came in the request or, if they were too many, in a file."""
+    if "text" in data:
+        return base64.b64decode(data["text"])
+    try:
+        with folder.open(data["file"]) as file:
+            return file.read()
+    finally:
+        folder.delete(data["file"])
+
+
+def write(folder: "Folder", path: str, data: Any, kind: Any) -> None:
+    folder.write(path, take(folder, data), kind)
+
+
+def run(folder: "Folder", job: str, script: Any, env: Any, withheld: Any) -> int:
+    """Run a command until it ends or `stop` is called. Its output waits in the job's folder for `look`."""
+    source = take(folder, script)
+    os.makedirs(job, 0o700, exist_ok=True)
+    with open(f"{job}/script", "wb") as file:
+        file.write(source)
+    if os.path.exists(f"{job}/stop"):
+        return -signal.SIGKILL
+    variables = {name: value for name, value in os.environ.items() if name not in withheld}
+    with open(f"{job}/script", "rb") as stdin:
+        process = subprocess.Popen(
+            ["bash", "-c", """IFS= read -rd '' _command; exec </dev/null; eval "$_command" """],
+            cwd=folder.place("/"),
+            env={**variables, "PWD": folder.place("/"), **env, MARK: job},
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    assert process.stdout
+    return supervise(process, process.stdout.fileno(), job)
+
+
+def supervise(process: Any, pipe: int, job: str) -> int:
+    parent, open_pipes = os.getppid(), [pipe]
+    try:
+        while process.poll() is None and not os.path.exists(f"{job}/stop") and os.getppid() == parent:
+            if select.select(open_pipes, [], [], 0.02)[0] and not keep(job, os.read(pipe, 2**20)):
+                open_pipes.clear()
+    finally:
+        kill(process.pid, job)
+    if select.select(open_pipes, [], [], 0)[0]:
+        keep(job, os.read(pipe, 2**20))
+    return int(process.wait())
+
+
+def keep(job: str, data: bytes) -> bool:
+    """Add to the output that waits, of which only the two ends are kept."""
+    with open(os.open(f"{job}/output", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        held = file.read()
+        left_out, held = int(held[:20] or 0), held[20:] + data
+        if len(held) > 2 * KEPT:
+            left_out, held = left_out + len(held) - 2 * KEPT, held[:KEPT] + held[-KEPT:]
+        file.seek(0)
+        file.write(b"%020d%s" % (left_out, held))
+    return bool(data)
+
+
+def kill(group: int, job: str) -> None:
+    """End the command's process group and, by their variable, the processes that have left it."""
+    with suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+    mark, deadline = os.fsencode(f"{MARK}={job}"), time.monotonic() + 5
+    found = os.path.isdir("/proc")
+    while found and time.monotonic() < deadline:
+        found = False
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+                if mark in file.read().split(b"\0"):
+                    os.kill(int(pid), signal.SIGKILL)
+                    found = True
+
+
+def stop(folder: "Folder", job: str) -> None:
+    os.makedirs(job, 0o700, exist_ok=True)
+    os.close(os.open(f"{job}/stop", os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def look(folder: "Folder", job: str, last: bool) -> Any:
+    """The output since the last look, and how many bytes are left out after the first `KEPT`."""
+    held = b""
+    with suppress(FileNotFoundError), open(f"{job}/output", "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        held = file.read()
+        file.truncate(0)
+    if last:
+        shutil.rmtree(job, ignore_errors=True)
+    return base64.b64encode(held[20:]).decode(), int(held[:20] or 0)
+
+
+def failure(error: OSError) -> Any:
+    return [error.errno, error.strerror, error.filename] if error.errno else [str(error)]
+
+
+def main(folder_class: Any) -> None:
+    root, name, *arguments = json.loads(base64.b64decode(sys.argv[1]))
+    folder = folder_class(root)
+    own: Any = {"read": read, "write": write, "run": run, "stop": stop, "look": look}
+    try:
+        answer = {
+            "value": own[name](folder, *arguments) if name in own else getattr(folder, name)(*arguments)
+        }
+    except OSError as error:
+        answer = {"error": failure(error)}
+    json.dump(answer, sys.stdout)
