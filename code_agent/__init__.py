@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from code_agent.adapter import Adapter, Capabilities
     from code_agent.agent import Agent
+    from code_agent.backends.composite import CompositeBackend
+    from code_agent.backends.filesystem import FilesystemBackend
+    from code_agent.backends.protocol import Backend, FileInfo, Shell
+    from code_agent.backends.tables import PersistentBackend, StateBackend
     from code_agent.batch import BatchSummary, run_batch
     from code_agent.config import create_agent
     from code_agent.conversation import Conversation
@@ -44,12 +48,17 @@ if TYPE_CHECKING:
     from code_agent_claude.dropin import query
     from code_agent_codex import CodexAgent
     from code_agent_native import NativeAgent, register_provider
+    from code_agent_native.sandboxes import SandboxBackend
 
     createAgent = create_agent
 
 _HOMES = {
     "code_agent.adapter": "Adapter Capabilities",
     "code_agent.agent": "Agent",
+    "code_agent.backends.composite": "CompositeBackend",
+    "code_agent.backends.filesystem": "FilesystemBackend",
+    "code_agent.backends.protocol": "Backend FileInfo Shell",
+    "code_agent.backends.tables": "PersistentBackend StateBackend",
     "code_agent.batch": "BatchSummary run_batch",
     "code_agent.config": "create_agent",
     "code_agent.conversation": "Conversation",
@@ -75,6 +84,7 @@ _HOMES = {
     "code_agent_claude.dropin": "query",
     "code_agent_codex": "CodexAgent",
     "code_agent_native": "register_provider NativeAgent",
+    "code_agent_native.sandboxes": "SandboxBackend",
 }
 
 __all__ = [
@@ -82,12 +92,14 @@ __all__ = [
     "Agent",
     "Allow",
     "ApprovalRequest",
+    "Backend",
     "BatchSummary",
     "Capabilities",
     "Check",
     "ClaudeCodeAgent",
     "CodeAgentError",
     "CodexAgent",
+    "CompositeBackend",
     "ConfigError",
     "ConflictError",
     "Conversation",
@@ -99,7 +111,9 @@ __all__ = [
     "ErrorEvent",
     "Event",
     "FileChange",
+    "FileInfo",
     "FileWriteEvent",
+    "FilesystemBackend",
     "FunctionStore",
     "Hunk",
     "Image",
@@ -110,11 +124,15 @@ __all__ = [
     "ModelApprover",
     "NativeAgent",
     "Note",
+    "PersistentBackend",
     "ReasoningEvent",
     "Result",
     "SQLiteStore",
+    "SandboxBackend",
     "Session",
+    "Shell",
     "Standings",
+    "StateBackend",
     "StatusEvent",
     "Store",
     "Task",

@@ -50,6 +50,8 @@ class Capabilities:
     """Whether it keeps a journal. If not, its sessions continue from the transcript."""
     moves: bool = False
     """Whether every tool that takes a path is the core's, so that a task can change folder as it runs."""
+    backends: bool = False
+    """Whether it reaches files and commands only through `Setup.tools`, so that it can take `backend`."""
     fallback: bool = False
     """Whether `create_agent()` picks it only when no other adapter has credentials."""
 
@@ -102,6 +104,8 @@ class Setup:
     workspace: Path
     directories: tuple[Path, ...]
     """The additional directories."""
+    local: bool = True
+    """False if `workspace` is a backend's, and no tool reaches the host's disk, `scratch` included."""
     credentials: Credentials
     model: Any
     """A name, None for the adapter's default, or with `Capabilities.model_objects` the caller's object."""

@@ -38,6 +38,10 @@ class Equipment:
 async def equip(plan: Plan, equipment: Equipment, exits: AsyncExitStack, run: "Run | None" = None) -> Setups:
     """Connect the MCP servers for as long as `exits` lasts, and describe the task as it stands now."""
     merged = plan.merged
+    if plan.policy.mounts:
+        from code_agent.backends.briefing import brief
+
+        await brief(plan.policy.mounts, plan.policy.unreadable)
     tools = [*plan.tools, agent_tool(plan.options.agents, run)]
     if plan.team:
         tools += plan.team.tools(run, exits)

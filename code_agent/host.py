@@ -14,7 +14,7 @@ from code_agent.adapter import Step
 from code_agent.callbacks import being_cancelled
 from code_agent.errors import TaskError
 from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, ToolCallEvent, ToolResultEvent
-from code_agent.permissions.calls import BUILT_IN, OUTPUT, WRITERS, Call, Decision, accesses, real_path
+from code_agent.permissions.calls import BUILT_IN, OUTPUT, WRITERS, Call, Decision, accesses
 from code_agent.permissions.gate import BadInput, Refusal
 from code_agent.permissions.policy import Reach
 from code_agent.result import Denial, ToolCall
@@ -212,6 +212,7 @@ class TaskHost:
             env=run.sandbox.env,
             wrapper=decision.wrapper,
             unreadable=run.plan.policy.unreadable,
+            mounts=run.plan.policy.mounts,
             private_addresses=run.plan.options.private_addresses,
             emit=self.emit,
             state=self._state,
@@ -260,11 +261,12 @@ class TaskHost:
         try:
             if run.reporter and self._may_write(call):
                 touched = accesses(call.name, call.input)
-                entry.targets = [*{Path(real_path(*each)): None for each in touched if each[1] != "read"}]
+                real = run.plan.policy.real
+                entry.targets = [*{Path(real(*each)): None for each in touched if each[1] != "read"}]
                 await run.reporter.before_write(entry.targets)
                 entry.writes = True
                 run.reporter.behind |= bool(call.input.get("run_in_background"))
-            if call.name == "Bash":
+            if call.name == "Bash" and run.plan.policy.runs_here(call.input):
                 return await asyncio.to_thread(run.sandbox.enter, self._key(call), reach)
         except TaskError as error:
             run.stop(error)
@@ -283,7 +285,7 @@ class TaskHost:
             raise error
         self._end(entry, output)
         call, notes = entry.call, []
-        if call.name == "Bash" and entry.reach:
+        if call.name == "Bash" and entry.reach and run.plan.policy.runs_here(call.input):
             if not call.input.get("run_in_background"):
                 run.sandbox.leave(self._key(call))
             notes.append(run.sandbox.explain(entry.reach, output.text))

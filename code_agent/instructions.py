@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 NAMES = ("AGENTS.md", "CLAUDE.md")
@@ -14,7 +14,7 @@ def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> st
     """AGENTS.md and CLAUDE.md of each folder from the repository's root down to the workspace."""
     upward = [workspace, *workspace.parents]
     top = next((at for at, folder in enumerate(upward) if os.path.lexists(folder / ".git")), 0)
-    texts: dict[str, Path] = {}
+    found: dict[Path, bytes] = {}
     for path in (folder / name for folder in upward[top::-1] for name in NAMES):
         real = Path(os.path.realpath(path))
         # A link could otherwise send any file of this machine to the model.
@@ -27,11 +27,18 @@ def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> st
             continue
         if os.path.isfile(real) and os.access(real, os.R_OK):
             with real.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-            text = data[:MAX_BYTES].decode("utf-8-sig", errors="replace").replace("\0", "").strip()
-            rest = f"\n[Cut here. Read {path} for the rest.]" if len(data) > MAX_BYTES else ""
-            if text and not re.fullmatch(r"@AGENTS\.md", text):
-                texts.setdefault(text + rest, path)
+                found[path] = file.read(MAX_BYTES + 1)
+    return worded(found)
+
+
+def worded(found: Mapping[Path, bytes]) -> str:
+    """The starts of such files, as the model gets them."""
+    texts: dict[str, Path] = {}
+    for path, data in found.items():
+        text = data[:MAX_BYTES].decode("utf-8-sig", errors="replace").replace("\0", "").strip()
+        rest = f"\n[Cut here. Read {path} for the rest.]" if len(data) > MAX_BYTES else ""
+        if text and not re.fullmatch(r"@AGENTS\.md", text):
+            texts.setdefault(text + rest, path)
     return "\n\n".join(
         f"The repository's instructions, from {path}:\n\n{text}" for text, path in texts.items()
     )

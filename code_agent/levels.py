@@ -16,7 +16,7 @@ _VENDORS = {"anthropic", "openai", "native"}
 _LASTING = 3
 _PER_ADAPTER = {
     *("model", "reasoning", "profile", "temperature", "max_output_tokens", "system_prompt"),
-    *("api_key", "base_url", "auth", "vendor", "tools"),
+    *("api_key", "base_url", "auth", "vendor", "tools", "backend"),
 }
 
 

@@ -131,6 +131,7 @@ class Options(Section):
     repo_path: Folder = Path()
     additional_directories: list[Folder] = []
     isolation: Literal["none", "worktree"] = "none"
+    backend: Any = None
     include_ignored: list[Annotated[str, BeforeValidator(_path_text)]] = []
     check: Annotated[str, AfterValidator(_command)] | None = None
     check_timeout: PositiveFloat = 600

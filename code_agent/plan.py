@@ -108,7 +108,14 @@ def make_plan(
     names += MEMORY  # so that one set of rules serves runs with and without memory
     names += MCP_RESOURCES if merged.servers else ()
     names += TEAM if options.team else ()
-    policy = Policy(
+    approver = options.on_approval or (overrides.asks == "guard" and overrides.guard)
+    can_ask = overrides.asks != "deny" and bool(approver)
+    mounted = None
+    if any(each.options.backend is not None for each in each_merged):
+        from code_agent.backends.planning import mounted_policy
+
+        mounted = mounted_policy(adapters, each_merged, merged, folders, names, private, can_ask=can_ask)
+    policy = mounted or Policy(
         options.permission_mode, merged.rules, folders, network=options.network, custom=names, private=private
     )
     if mirror := plan_mirror(options, folders[0]):
@@ -117,9 +124,7 @@ def make_plan(
     shape = None if options.output_schema is None else Shape(options.output_schema)
     legs = [_leg(*pair, options, alternatives) for pair in zip(adapters, each_merged, strict=True)]
     turns = prompt if isinstance(prompt, AsyncIterable) else _parts(prompt, legs)
-    approver = options.on_approval or (overrides.asks == "guard" and overrides.guard)
-    can_ask = overrides.asks != "deny" and bool(approver)
-    wrap = _sandbox(policy, options, can_ask)
+    wrap = _sandbox(policy, options, can_ask) if policy.runs_here({}) else None
     for leg in legs:
         with loading(type(leg.adapter)):
             leg.adapter.check(leg.options)
@@ -146,13 +151,13 @@ def make_plan(
         merged=merged,
         policy=policy,
         wrap=wrap,
-        tools=tools,
+        tools=mounted.mounts.offer(tools) if mounted else tools,
         shape=shape,
         memory=memory,
         mirror=mirror,
         keys=[key for leg in legs for key in leg.credentials.secrets],
         can_write=options.trust_repo
-        or bool(may_write and (merged.servers or any(map(policy.offers, writers)))),
+        or bool((may_write or mounted) and (merged.servers or any(map(policy.offers, writers)))),
     )
 
 

@@ -14,6 +14,7 @@ from code_agent.workspace.changes import FileChange
 from code_agent.workspace.turns import Turn
 
 if TYPE_CHECKING:
+    from code_agent.backends.restoring import Restore
     from code_agent.sessions.catalog import Sessions
 
 
@@ -74,8 +75,8 @@ class Check:
 class Delivery:
     """Whether a task's patch is in the user's folder, and the sessions that record it."""
 
-    def __init__(self, sessions: "Sessions | None", applied: bool) -> None:
-        self.sessions, self.applied = sessions, applied
+    def __init__(self, sessions: "Sessions | None", applied: bool, restore: "Restore | None" = None) -> None:
+        self.sessions, self.applied, self.restore = sessions, applied, restore
 
     async def refresh(self, session_id: str, task_id: str) -> None:
         """Learn of an apply or an undo that went through the session, as the command line's do."""
@@ -88,7 +89,7 @@ class Delivery:
                     self.applied = any(each.task_id == task_id for each in undoable(history))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Delivery, (None, self.applied)  # a store cannot be pickled
+        return Delivery, (None, self.applied, self.restore)  # a store cannot be pickled
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -154,7 +155,7 @@ class Result:
 
         async def work() -> None:
             try:
-                await (apply if applied else undo)(self.repo_path, self.patch)
+                await (apply if applied else delivery.restore or undo)(self.repo_path, self.patch)
             except ConflictError as error:
                 if applied and delivery.applied:
                     message = "This change was applied already, so nothing was done."
@@ -172,12 +173,12 @@ class Result:
                     delivery.sessions = None
 
         # In turn, or a task that is running there would report this as its own change.
-        turn = Turn([self.repo_path])
+        turn = Turn(delivery.restore.claimed if delivery.restore else [self.repo_path])
         try:
             await turn.wait()
             if self._isolated:
                 await delivery.refresh(self.session_id, self.task_id)
-            if self.patch and not (applied or delivery.applied):
+            if self.files and not (applied or delivery.applied):
                 raise CodeAgentError("This change is not applied, so there is nothing to undo.")
         except BaseException:
             turn.release()

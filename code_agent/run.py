@@ -79,7 +79,7 @@ class Run:
         self._check: Check | None = None
         self._checking: asyncio.Task[Check] | None = None
         self._stopped = False
-        self._turn = Turn(plan.policy.folders if plan.can_write and not plan.mirror else ())
+        self._turn = Turn(plan.policy.claimed if plan.can_write and not plan.mirror else ())
         self._held = ExitStack()
         self._held.callback(self._turn.release)
         self._started = time.monotonic()
@@ -142,6 +142,10 @@ class Run:
             self.reporter = self._make_reporter(tracker)
 
     def _make_reporter(self, tracker: Tracker) -> Reporter:
+        if self.plan.policy.mounts and self.site:
+            from code_agent.backends.tracking import BackendTracker
+
+            return Reporter(BackendTracker(self.plan.policy, tracker, self.site.folder), self.conceal)
         return Reporter(tracker, self.conceal)
 
     async def before_connecting(self) -> None:
@@ -246,7 +250,7 @@ class Run:
             changes = await self._attempt(self.reporter.close(self.report)) or changes
         if changes.patch and (mirror := self.plan.mirror):
             changes = await asyncio.to_thread(mirror.homeward, changes, self.plan.policy.unreadable)
-        if changes.patch:
+        if changes.patch and not self.plan.policy.virtual:  # or the session would undo it on the host
             self.recorder.patch(changes.patch, None if self.worktree else self.plan.repo_path)
         await self._attempt(self.dialogue.save())
         await self._attempt(self.recorder.aclose())
@@ -332,5 +336,5 @@ class Run:
             check=self._check,
             team=self.team,
             _isolated=self.worktree is not None,
-            _delivery=Delivery(self.sessions, applied=self.worktree is None),
+            _delivery=Delivery(self.sessions, applied=self.worktree is None, restore=changes.restore),
         )

@@ -24,7 +24,7 @@ class Setups:
         policy = plan.policy
         self.tools = wire_names(tool for tool in tools if policy.offers(tool.name))
         self._inherited = inherited_variables(os.environ, secrets=policy.mode == "permissive", keys=plan.keys)
-        self._repo = repo_instructions(policy.folders[0], policy.unreadable)
+        self._repo = "" if policy.virtual else repo_instructions(policy.folders[0], policy.unreadable)
         self._given = plan.options.env
         if mirror := plan.mirror:
             self._inherited = {name: mirror.variable(value) for name, value in self._inherited.items()}
@@ -43,7 +43,7 @@ class Setups:
 
     def make(self, leg: Leg, site: Site, private: Path) -> Setup:
         plan, options, folders = self._plan, leg.options, self._plan.policy.folders
-        sandbox, own = self.sandbox(site), options.system_prompt
+        sandbox, own, mounts = self.sandbox(site), options.system_prompt, plan.policy.mounts
         others = ", ".join(map(str, folders[1:]))
         instructions = [
             sandbox.terms() if "Bash" in self.tools else "",
@@ -53,10 +53,12 @@ class Setups:
             if plan.mirror
             else "",
             self._repo,
+            mounts.instructions if mounts else "",
             own if isinstance(own, str) else "",
         ]
         return Setup(
-            workspace=folders[0],
+            workspace=mounts.workspace if mounts else folders[0],
+            local=not plan.policy.virtual,
             directories=tuple(folders[1:]),
             credentials=leg.credentials,
             model=options.model,

@@ -77,6 +77,8 @@ class Gate:
 
     def canonical(self, call: Call) -> Call:
         """The call with its path made absolute. Raises BadInput."""
+        if self._policy.mounts:
+            call = self._policy.mounts.address(call)
         if call.name == "Bash":
             command = call.input.get("command")
             if not isinstance(command, str) or "\0" in command:
@@ -214,6 +216,8 @@ class Gate:
             keys = {(each.reason, each.subject) for each in questions}
             if keys <= self._always:
                 return call
+            mounts = self._policy.mounts
+            to_thread = mounts.to_thread if mounts else asyncio.to_thread
             request = ApprovalRequest(
                 task_id=self._task_id,
                 call_id=call.id,
@@ -223,7 +227,7 @@ class Gate:
                 rule=rule,
                 prompts=self._said(),
                 widens=any(each.widens for each in questions),
-                diff=await asyncio.to_thread(preview, call.name, call.input)
+                diff=await to_thread(preview, call.name, call.input, mounts)
                 if call.name in WRITERS
                 else None,
             )

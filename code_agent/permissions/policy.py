@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from code_agent.options import Mode, ToolRules
 from code_agent.permissions import shell
@@ -23,6 +23,9 @@ from code_agent.permissions.calls import (
 )
 from code_agent.permissions.protected import RUNS_LATER, credential_stores
 from code_agent.permissions.rules import CommandPattern, Rule, exact_rule, parse_rule
+
+if TYPE_CHECKING:
+    from code_agent.backends.mounts import Mounts
 
 Reach = Literal["sandbox", "git", "anywhere"]
 """What a command may touch: what the mode says; that and the repository; or all but the path denials."""
@@ -56,6 +59,9 @@ class Verdict:
 class Policy:
     """One task's permissions."""
 
+    mounts: "Mounts | None" = None
+    """The task's backends, unless it has only the host's disk."""
+
     def __init__(
         self,
         mode: Mode,
@@ -66,10 +72,14 @@ class Policy:
         sandboxed: bool | Literal["external"] = True,
         custom: Collection[str] = (),
         private: Sequence[Path] = (),
+        virtual: bool = False,
     ) -> None:
-        def rules(kind: str, level: ToolRules) -> list[Rule]:
-            return [parse_rule(text, kind, folders, custom) for text in getattr(level, kind)]
+        """`virtual` folders are a backend's: a path is judged by its text, with no look at the disk."""
 
+        def rules(kind: str, level: ToolRules) -> list[Rule]:
+            return [parse_rule(text, kind, folders, custom, virtual=virtual) for text in getattr(level, kind)]
+
+        self.virtual = virtual
         self.mode, self.folders, self.network, self.sandboxed = mode, folders, network, sandboxed
         self.allow = [rules("allow", level) for level in levels if level.allow is not None]
         self.deny = [rule for level in levels for rule in rules("deny", level)]
@@ -77,7 +87,7 @@ class Policy:
         approving = [level for level in levels if "auto_approve" in level.model_fields_set]
         self.auto_approve = rules("auto_approve", approving[-1]) if approving else []
         self.path_denials = [rule for rule in self.deny if rule.anchors]
-        self.stores = [] if mode == "permissive" else credential_stores(folders, private)
+        self.stores = [] if mode == "permissive" or virtual else credential_stores(folders, private)
         self.scratch: Path | None = None
         """The task's temporary folder, which counts as inside."""
         self.copy: Path | None = None
@@ -105,6 +115,18 @@ class Policy:
         self.stores += [Path(f"{root}{store}") for store in self.stores]
         self._stores = tuple(f"{store}/" for store in self.stores)
 
+    @property
+    def claimed(self) -> Sequence[Path]:
+        """What a task that can write takes its turn on."""
+        return self.folders
+
+    def runs_here(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether a `Bash` call runs on the host."""
+        return True
+
+    def real(self, path: str, access: Access) -> str:
+        return os.path.normpath(path) if self.virtual else real_path(path, access)
+
     def offers(self, tool: str) -> bool:
         """Whether any call of this tool could run."""
         return self.switched_off(tool) is None
@@ -130,8 +152,10 @@ class Policy:
             return Verdict()
         else:
             verdict = self._other(tool, read_only)
-        asked = tuple(_asked(rule) for rule in self.ask if rule.bare and rule.covers(tool))
-        return replace(verdict, questions=asked + verdict.questions)
+        return replace(verdict, questions=self.bare_questions(tool) + verdict.questions)
+
+    def bare_questions(self, tool: str) -> tuple[Question, ...]:
+        return tuple(_asked(rule) for rule in self.ask if rule.bare and rule.covers(tool))
 
     def switched_off(self, tool: str) -> str | None:
         """Why no call of this tool can run, if none can."""
@@ -153,8 +177,8 @@ class Policy:
         return Verdict()
 
     def _file(self, tool: str, written: str, access: Access) -> Verdict:
-        real = real_path(written, access)
-        end = "/" if os.path.isdir(real) else ""
+        real = self.real(written, access)
+        end = "/" if ("path" in path_arguments(tool) if self.virtual else os.path.isdir(real)) else ""
         writes = access != "read"
         like = "Read" if tool in WRITERS and not writes else tool  # what a path rule takes this access for
 
@@ -206,7 +230,8 @@ class Policy:
 
     def _guarded(self, real: str, names: set[str]) -> str | None:
         for name in RUNS_LATER:
-            if name in names or any(_within(real, os.path.realpath(each / name)) for each in self.folders):
+            places = (self.real(str(each / name), "write") for each in self.folders)
+            if name in names or any(_within(real, place) for place in places):
                 return name
         return None
 
@@ -232,7 +257,7 @@ class Policy:
             if leaves and self.path_denials:
                 questions.append(Question("it asks to leave the sandbox", text, widens=True))
             return Verdict(questions=tuple(questions), reach="anywhere")
-        workdir = os.path.realpath(self.folders[0] / str(arguments.get("workdir") or ""))
+        workdir = self.real(str(self.folders[0] / str(arguments.get("workdir") or "")), "read")
         if _every_part(self.auto_approve, line) and any(_within(workdir, each) for each in self.folders):
             uses_git = any(words[0] == "git" and words[1:2] not in _GIT_READS for words in line.commands)
             reach: Reach = "anywhere" if leaves else "git" if uses_git else "sandbox"
@@ -246,7 +271,8 @@ class Policy:
         if leaves:
             questions.append(Question("it asks to leave the sandbox", text, rule_text, widens=True))
         elif not self.sandboxed:
-            questions.append(Question("there is no sandbox on this machine", text, rule_text, widens=True))
+            place = "in this backend" if self.virtual else "on this machine"
+            questions.append(Question(f"there is no sandbox {place}", text, rule_text, widens=True))
         return Verdict(questions=tuple(questions), reach="anywhere" if leaves else "sandbox")
 
 

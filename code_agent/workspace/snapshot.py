@@ -8,7 +8,7 @@ from pathlib import Path
 
 from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.disk import Disk, mode_of, parents
-from code_agent.workspace.git import Processes, join, split
+from code_agent.workspace.git import Git, Processes, join, split
 from code_agent.workspace.index import Index
 from code_agent.workspace.objects import Entry, Objects, object_id
 from code_agent.workspace.patch import describe, quote_names
@@ -160,26 +160,37 @@ class Snapshot:
         return versions
 
     def _compare(self, old: Versions, new: Versions, *options: str) -> Changes:
-        changed = [path for path, entry in new.items() if entry != old[path]]
-        # `git apply` can fail on a rename whose file or symlink trades places with a folder.
-        swaps = not set(changed).isdisjoint(parent for path in changed for parent in parents(path))
-        command = (*_DIFF, *options, "--no-renames" if swaps else "--find-renames")
-        size = self._objects.size
-        large = {path for path in changed if max(size(old[path]), size(new[path])) > _TEXT_BYTES}
-        patches = []
-        for paths, binary in ((set(changed) - large, "auto"), (large, "true")):
-            if paths:
-                trees = [self._objects.add_tree({path: side[path] for path in paths}) for side in (old, new)]
-                # From a subfolder, git would show only the part of the trees that has its name.
-                settings = ("-C", str(self._git.top), "-c", f"diff.default.binary={binary}")
-                patches.append(self._git.run(*settings, *command, *trees, index="none"))
-        if not patches:
-            return Changes()
-        patch = quote_names(b"".join(patches))
-        return Changes(patch, sorted(describe(patch, self._is_secret), key=lambda file: file.path))
+        return compare(self._git, self._objects, old, new, self._is_secret, *options)
 
     def _is_secret(self, path: bytes) -> bool:
         return self._unreadable is not None and self._unreadable(self._root / os.fsdecode(path))
+
+
+def compare(
+    git: Git,
+    objects: Objects,
+    old: Versions,
+    new: Versions,
+    is_secret: Callable[[bytes], bool],
+    *options: str,
+) -> Changes:
+    changed = [path for path, entry in new.items() if entry != old[path]]
+    # `git apply` can fail on a rename whose file or symlink trades places with a folder.
+    swaps = not set(changed).isdisjoint(parent for path in changed for parent in parents(path))
+    command = (*_DIFF, *options, "--no-renames" if swaps else "--find-renames")
+    size = objects.size
+    large = {path for path in changed if max(size(old[path]), size(new[path])) > _TEXT_BYTES}
+    patches = []
+    for paths, binary in ((set(changed) - large, "auto"), (large, "true")):
+        if paths:
+            trees = [objects.add_tree({path: side[path] for path in paths}) for side in (old, new)]
+            # From a subfolder, git would show only the part of the trees that has its name.
+            settings = ("-C", str(git.top), "-c", f"diff.default.binary={binary}")
+            patches.append(git.run(*settings, *command, *trees, index="none"))
+    if not patches:
+        return Changes()
+    patch = quote_names(b"".join(patches))
+    return Changes(patch, sorted(describe(patch, is_secret), key=lambda file: file.path))
 
 
 def _is_patchable(path: bytes) -> bool:
