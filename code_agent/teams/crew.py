@@ -45,7 +45,7 @@ class Crew:
                     "SendMessage, or end one with TeamDelete."
                 )
             recorder = await run.sessions.open(
-                resume=None, fork=False, session_id=None, repo_path=run.plan.repo_path
+                resume=None, fork=False, session_id=None, repo_path=self.detour.repo_path
             )
             self._teammates[name] = teammate = Teammate(self, name, plan, recorder, prompt, call_id)
         with run.limits.waiting():

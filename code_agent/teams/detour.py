@@ -46,6 +46,8 @@ class Detour:
 
     def __init__(self, run: "Run") -> None:
         self._run, self._exits = run, run.tool_exits
+        self.repo_path = run.plan.repo_path
+        """The user's folder. The plan's own answer moves with the leader."""
         self.mirror: Mirror | None = None
         """Set while the leader is in a worktree."""
         self._delivered = False
@@ -143,7 +145,7 @@ class Detour:
 
     async def _keep(self, changes: Changes) -> None:
         run, task_id = self._run, uuid.uuid4().hex
-        folder, adapter = run.plan.repo_path, run.dialogue.leg.adapter.name
+        folder, adapter = self.repo_path, run.dialogue.leg.adapter.name
         recorder = await run.sessions.open(resume=None, fork=False, session_id=None, repo_path=folder)
         run.team[LEADER] = Result(
             task_id=task_id,

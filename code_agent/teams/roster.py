@@ -14,7 +14,6 @@ from code_agent.levels import merge
 from code_agent.options import Options, Team, ToolRules
 from code_agent.permissions.calls import TEAM, Allow, Call, Deny
 from code_agent.permissions.hooks import TOOL_EVENTS, Hook
-from code_agent.permissions.policy import Policy
 from code_agent.permissions.rules import parse_rule
 from code_agent.plan import Plan, make_plan
 from code_agent.teams.crew import Crew
@@ -41,7 +40,7 @@ class Roster:
     """What a leader may start."""
 
     plans: Mapping[str, Plan]
-    """By the name that the model uses. Each is for the user's folder, and has no prompt yet."""
+    """By the name that the model uses. Each has the policy for the leader's workspace, and no prompt yet."""
     size: int
     moves: bool
 
@@ -95,30 +94,18 @@ def _plan(leader: Plan, adapter: Adapter | None, name: str, private: Sequence[Pa
     shared = {key: getattr(leader.options, key) for key in leader.options.model_fields_set - _LEADERS_ALONE}
     if adapter is None:
         merged = replace(leader.merged, options=Options.model_construct(**shared))
-        return replace(leader, merged=merged, policy=_unmoved(leader, private), shape=None, mirror=None)
+        return replace(leader, merged=merged, policy=copy.copy(leader.policy), shape=None, mirror=None)
     try:
         plan = make_plan([adapter], "-", _levels(leader, adapter, shared), private=private)
     except (ConfigError, UnsupportedError) as error:
         raise type(error)(f'For teammates on "{name}": {error}') from None
-    merged = replace(leader.merged, options=plan.options, overrides=_checks(leader.overrides, plan.overrides))
+    if leader.mirror:
+        plan.policy.isolate(leader.mirror.root)
+    checks = _checks(leader.overrides, plan.overrides)
+    if merge(adapter, [adapter.defaults]).overrides.asks == "deny":
+        checks = replace(checks, asks="deny")
+    merged = replace(leader.merged, options=plan.options, overrides=checks)
     return replace(plan, merged=merged, can_write=True)
-
-
-def _unmoved(leader: Plan, private: Sequence[Path]) -> Policy:
-    """The leader's policy, for the user's folder."""
-    policy = leader.policy
-    if leader.mirror is None:
-        return copy.copy(policy)
-    custom = [*(tool.name for tool in leader.tools), *(f"{each.id}.*" for each in leader.merged.servers)]
-    return Policy(
-        policy.mode,
-        leader.merged.rules,
-        [leader.repo_path],
-        network=policy.network,
-        sandboxed=policy.sandboxed,
-        custom=[*custom, *TEAM],
-        private=private,
-    )
 
 
 def _levels(leader: Plan, adapter: Adapter, shared: Mapping[str, Any]) -> list[Options]:

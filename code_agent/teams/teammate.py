@@ -105,7 +105,7 @@ class Teammate:
         )
         policy.folders, policy.stores = policy.folders[:1], list(policy.stores)
         policy.borrowed = leader.policy.borrowed
-        for each in filter(None, (leader.mirror, self._crew.detour.mirror, mirror)):
+        for each in filter(None, (self._crew.detour.mirror, mirror)):
             policy.isolate(each.root)
         options = plan.options.model_copy(update={"include_ignored": leader.options.include_ignored})
         return replace(
@@ -147,7 +147,7 @@ class Teammate:
                 if _concerns_the_leader(event):
                     leader.stream.relay(replace(event, parent_call_id=event.parent_call_id or self._call_id))
         finally:  # a closing event loop cancels this too
-            result = replace(await task.cancel(), repo_path=leader.plan.repo_path)
+            result = replace(await task.cancel(), repo_path=self._crew.detour.repo_path)
             self.result = leader.team[self.name] = result
             self.working = False
             self._crew.board.release(self.name)

@@ -38,7 +38,7 @@ class Worktree:
         self._mirror, self._ignored = mirror, [os.fsencode(os.path.normpath(path)) for path in ignored]
         self._source = os.path.join(os.fsencode(mirror.origin), b"")
         self._target = os.path.join(os.fsencode(mirror.workspace), b"")
-        self._nested = mirror.outer is not None
+        self._nested = mirror.origin.is_relative_to(mirror.root.parent)
         """Whether the origin is a copy too. Commands cannot see it, so nothing may lead there."""
         self._processes = Processes()
         self._links: list[bytes] = []
@@ -147,6 +147,7 @@ class Worktree:
                 self.borrowed += [top, repository.objects]
                 if self._nested:  # only its own commits, and the way to the user's objects
                     objects = self._mirror.twin(top / ".git/objects")
+                    (objects / "info/alternates").unlink()  # it names a folder that commands cannot see
                     shutil.copytree(repository.objects, objects, symlinks=True, dirs_exist_ok=True)
 
     def _link_surroundings(self, top: Path) -> None:
