@@ -29,6 +29,7 @@ from code_agent.testing.conformance.rigging import rig
 from code_agent.testing.conformance.sessions import TestSessions
 from code_agent.testing.conformance.subagents import TestSubAgents
 from code_agent.testing.conformance.tasks import TestTasks
+from code_agent.testing.conformance.teams import TestTeams
 from code_agent.testing.conformance.tools import TestTools
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "TestSessions",
     "TestSubAgents",
     "TestTasks",
+    "TestTeams",
     "TestTools",
     "rig",
 ]
