@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -65,7 +64,7 @@ class ModelApprover:
     async def _ruling(self, request: ApprovalRequest) -> "Ruling":
         run = next((task._run for task in list(_running) if task.id == request.task_id), None)
         # Only the adapters and their accounts are used. With every tool denied, a hosted one is refused.
-        options = {"repo_path": os.sep, "isolation": "none", "tools": {"deny": ["*"]}}
+        options = {"tools": {"deny": ["*"]}}
         try:
             async with asyncio.timeout(self._timeout):
                 plan = await asyncio.to_thread(self._agent._plan, "-", [options])

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import aclosing
+from typing import Any
 
 import pytest
 
@@ -36,11 +37,18 @@ class TestMemory:
 @pytest.mark.asyncio
 class TestModelApprover:
     async def test_it_judges_its_own_adapters_task_with_no_tools_and_on_its_account(self, rig: Rig) -> None:
-        rig.model.script(say(json.dumps({"verdict": "allow", "reason": "Asked for."})), when="user_messages")
+        allow = say(json.dumps({"verdict": "allow", "reason": "Asked for."}))
+        rig.model.script(allow, write(str(rig.repo / "by-the-judge"), "1\n"), allow, when="user_messages")
         async with aclosing(ModelApprover(rig.agent)) as approver:
-            result = await rig.run(
-                write("made", "1\n"), prompt="Make the file.", permission_mode="strict", on_approval=approver
-            )
-        assert [file.path for file in result.files] == ["made"]
+            options: dict[str, Any] = {"permission_mode": "strict", "on_approval": approver}
+            task = await rig.start(write("made", "1\n"), write("not", "1\n"), say("Done."), **options)
+            result = await rig.finish(task)
+        assert (result.status, [file.path for file in result.files]) == ("completed", ["made"])
+        assert "tried to use a tool" in result.denials[0].reason
         judge = rig.model.ledger[1]
-        assert (list(judge.tools), '["Make the file."]' in judge.user_text) == ([], True)
+        assert '["Do the work."]' in judge.user_text
+        assert not any(name.endswith(("Read", "Edit", "Bash", "shell", "Agent")) for name in judge.tools)
+        paid = [
+            each.value for each in rig.of("metric") if each.name == "input_tokens" and each.parent_call_id
+        ]
+        assert paid[0] == judge.usage.input_tokens
