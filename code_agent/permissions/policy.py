@@ -92,6 +92,8 @@ class Policy:
         """The task's temporary folder, which counts as inside."""
         self.copy: Path | None = None
         """The private folder that holds an isolated task's workspace."""
+        self._prefixes: tuple[str, ...] = ()
+        """What turns a path in the original into its twin; for a copy of a copy, in each original."""
         self.borrowed: Sequence[Path] = ()
         """The user's folders that the copy reads from."""
         self._stores = tuple(f"{store}/" for store in self.stores)
@@ -105,6 +107,7 @@ class Policy:
             kept = [each for each in rule.anchors if forbids or each.folder == "/"]
             return replace(rule, anchors=(*twins, *kept))
 
+        self._prefixes = tuple(f"{root}{each}" for each in ("", *self._prefixes))
         self.copy, self.folders = root, [Path(f"{root}{folder}") for folder in self.folders]
         self.allow = [[twinned(rule, forbids=False) for rule in rules] for rules in self.allow]
         self.auto_approve = [twinned(rule, forbids=False) for rule in self.auto_approve]
@@ -204,8 +207,9 @@ class Policy:
         questions = [_asked(rule) for rule in forbidding(self.ask)]
         if self.mode == "permissive":
             # Nobody is asked here, and a prompt that names an absolute path leads a model to this.
-            if writes and self.copy and _within(twin := f"{self.copy}{real}", self.folders[0]):
-                return Verdict(f"This task works in a private copy; change {twin} instead.")
+            for prefix in self._prefixes:
+                if writes and _within(twin := prefix + real, self.folders[0]):
+                    return Verdict(f"This task works in a private copy; change {twin} instead.")
             return Verdict(questions=tuple(questions))
         if f"{real}/".startswith(self._stores):
             return Verdict(f"{written} is a credential store, which is closed in {self.mode} mode.")
