@@ -19,7 +19,10 @@ from typing import Any
 from benchmarks import report
 from benchmarks.harness import ROOT, Bench, Row
 
-GROUPS = ("startup", "warmth", "load", "repo", "tools", "sessions", "native", "scaling", "batch", "isolation")
+GROUPS = (
+    *("startup", "warmth", "load", "repo", "tools", "sessions", "native", "scaling", "batch", "isolation"),
+    "memory",
+)
 BENCHMARKS = {
     f"{group}.{function.__name__}": function
     for group in GROUPS
