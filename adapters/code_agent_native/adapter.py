@@ -32,6 +32,8 @@ class NativeAgent(Adapter):
         arguments=KEYS,
         model_objects=True,
         resumes=True,
+        moves=True,
+        backends=True,
         fallback=True,
     )
 

@@ -214,7 +214,7 @@ class Conversation(RunHooks[None]):
         for request in self._requests:
             output = request.output
             if tokens(output.text) > limit:
-                folder = setup.scratch if "Read" in setup.tools else None
+                folder = setup.scratch if "Read" in setup.tools and setup.local else None
                 output = replace(output, text=shorten(request.call.name, output.text, limit, folder))
             self._history.add(self._admit(result(request.item["call_id"], output)))
         self._requests = []

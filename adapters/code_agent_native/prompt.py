@@ -47,6 +47,7 @@ Keep paths, names, ids and error messages exact. Leave out what can be read agai
 def system_prompt(setup: Setup) -> str:
     folders = [f"Working directory: {setup.workspace}"]
     folders += [f"Additional directory: {each}" for each in setup.directories]
-    folders.append(f"Platform: {platform.system()}")
+    if setup.local:
+        folders.append(f"Platform: {platform.system()}")
     opening = CODING_PROMPT if setup.system_prompt is None else setup.system_prompt
     return "\n\n".join(filter(None, [opening, "\n".join(folders), setup.instructions]))

@@ -54,6 +54,15 @@ class Reporter:
         step.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.shield(step)
 
+    async def so_far(self) -> Changes:
+        """The net change of a task that goes on."""
+        return await self._tracker.finish() if self._written else Changes()
+
+    async def hand_over(self) -> None:
+        """Leave what `so_far` last gave out of the net change."""
+        assert isinstance(self._tracker, Tracker)  # a team cannot have a backend
+        await self._tracker.rebase()
+
     async def close(self, emit: Callable[[Event], None]) -> Changes:
         """The net change. A task that never wrote does not wait for a baseline that is still being taken."""
         try:

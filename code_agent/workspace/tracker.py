@@ -33,6 +33,8 @@ class Tracker:
         self._snapshot: Snapshot | None = None
         self._delete: Callable[[], object] = lambda: None
         self._closing: Future[None] | None = None
+        self.patches: list[bytes] | None = None
+        """If it is a list, each step adds its exact patch."""
 
     async def start(self) -> None:
         """Take the baseline, at low priority. Cancelling this closes the tracker."""
@@ -48,11 +50,15 @@ class Tracker:
 
     async def step(self, paths: Sequence[Path] | None = None) -> list[FileChange]:
         """What changed since the last step: among `paths` if all were watched, or else anywhere."""
-        return await self._call(lambda: self._started().step(paths))
+        return await self._call(lambda: self._started().step(paths, self.patches))
 
     async def finish(self) -> Changes:
         """The net change since the baseline."""
         return await self._call(lambda: self._started().finish())
+
+    async def rebase(self) -> None:
+        """Make the files as `finish` last saw them the baseline."""
+        await self._call(lambda: self._started().rebase())
 
     async def aclose(self) -> None:
         """Stop whatever is running, and delete the snapshot."""
