@@ -5,12 +5,12 @@ import os
 import sqlite3
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from code_agent.errors import ConfigError
 from code_agent.images import Image
@@ -39,16 +39,27 @@ _SCHEMA = (
 )
 
 
+class Format(NamedTuple):
+    """One kind of file. Of its queries, "save" may make the file, and those in `writes` may change it."""
+
+    noun: str
+    application_id: int
+    version: int
+    schema: Sequence[str]
+    queries: Mapping[str, Callable[..., Any]]
+    writes: Sequence[str]
+
+
 class Database:
     """Connects on demand. Only a save makes the file."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, format: Format) -> None:
+        self._path, self._format = path, format
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
 
     def ask(self, query: str, arguments: tuple[Any, ...]) -> Any:
-        """Run one of `_QUERIES` as a transaction. None if there is no store yet."""
+        """Run one of the format's queries as a transaction. None if there is no store yet."""
         deadline = time.monotonic() + _BUSY_S
         while True:
             try:
@@ -63,8 +74,8 @@ class Database:
                     raise self._refusal(f"is damaged ({error}). Restore it, or move it away") from error
                 else:
                     raise ConfigError(
-                        f"Cannot use the session store {self._path}: {error}. Check that its disk has room, "
-                        "that you may write there, and that no other program has it locked."
+                        f"Cannot use the {self._format.noun} {self._path}: {error}. Check that its disk has "
+                        "room, that you may write there, and that no other program has it locked."
                     ) from error
             except ConfigError:
                 self.close()
@@ -83,9 +94,9 @@ class Database:
         if db is None:
             return None
         with db:
-            db.execute("BEGIN IMMEDIATE" if query in ("save", "delete") else "BEGIN")
+            db.execute("BEGIN IMMEDIATE" if query in self._format.writes else "BEGIN")
             self._is_set_up(db)  # a newer version may have taken the file over meanwhile
-            return _QUERIES[query](db, *arguments)
+            return self._format.queries[query](db, *arguments)
 
     def _open(self, *, create: bool) -> sqlite3.Connection | None:
         if self._status() is None:
@@ -110,7 +121,7 @@ class Database:
         if not set_up:
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                for statement in () if self._is_set_up(db) else _SCHEMA:
+                for statement in () if self._is_set_up(db) else self._format.schema:
                     db.execute(statement)
         return db
 
@@ -132,17 +143,17 @@ class Database:
         application, version, _ = found
         if not any(found) and self._path.stat().st_size != 1:  # SQLite takes any single byte for blank
             return False
-        if application != _APPLICATION_ID:
+        if application != self._format.application_id:
             raise self._refusal("is not one of ours. Choose another path, or move it away")
-        if version > VERSION:
+        if version > (known := self._format.version):
             raise self._refusal(
-                f"is from a newer version of code-agent-sdk (format {version}; this one reads {VERSION}). "
+                f"is from a newer version of code-agent-sdk (format {version}; this one reads {known}). "
                 "Upgrade, or choose another store"
             )
         return True
 
     def _refusal(self, reason: str) -> ConfigError:
-        return ConfigError(f"The session store {self._path} {reason}; it was left as it is.")
+        return ConfigError(f"The {self._format.noun} {self._path} {reason}; it was left as it is.")
 
 
 class _Malformed(sqlite3.DatabaseError):
@@ -245,3 +256,4 @@ _QUERIES: dict[str, Any] = {
     "patched": _patched,
     "delete": _delete,
 }
+FORMAT = Format("session store", _APPLICATION_ID, VERSION, _SCHEMA, _QUERIES, ("save", "delete"))

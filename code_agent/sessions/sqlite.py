@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -60,24 +61,29 @@ class SQLiteStore:
             await file.worker.run(file.close)
 
     async def _ask(self, query: str, *arguments: Any) -> Any:
-        with _lock:
-            if (file := _files.get(self.path)) is None:
-                file = _files[self.path] = _File(self.path)
-        return await file.worker.run(file.ask, query, arguments)
+        return await ask(self.path, "code_agent.sessions.database", query, *arguments)
+
+
+async def ask(path: Path, module: str, query: str, *arguments: Any) -> Any:
+    """Run a query in the file's thread, which imports `module` for its `FORMAT`."""
+    with _lock:
+        if (file := _files.get(path)) is None:
+            file = _files[path] = _File(path, module)
+    return await file.worker.run(file.ask, query, arguments)
 
 
 class _File:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, module: str) -> None:
         self.worker = Worker(_LINGER_S, self.close)
         self.busy = threading.RLock()
-        self._path = path
+        self._path, self._module = path, module
         self._database: Database | None = None
 
     def ask(self, query: str, arguments: tuple[Any, ...]) -> Any:
         with self.busy:
             from code_agent.sessions.database import Database
 
-            self._database = self._database or Database(self._path)
+            self._database = self._database or Database(self._path, import_module(self._module).FORMAT)
             return self._database.ask(query, arguments)
 
     def close(self) -> None:
