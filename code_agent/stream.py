@@ -35,12 +35,17 @@ class EventStream:
                 await waiter
         return True
 
-    def push(self, event: Event) -> None:
-        event.time = time.time()
+    def push(self, event: Event, at: float | None = None) -> None:
+        """`at` is when it happened, if that was on another machine."""
+        event.time = at or time.time()
         for observer in self.observers:
             observer(event)
         if event.type == "status" and not self._closed:
             self.phase = event.phase
+        self.relay(event)
+
+    def relay(self, event: Event) -> None:
+        """Publish an event that is another task's to log and trace, and that leaves the phase as it is."""
         if self._backlog:
             self._backlog.append(event)
         elif not self._closed:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +36,11 @@ class Task:
         self._run: Run | None = run
         self._prompted = False
         """Once it has ended, whether it got as far as adding a prompt to its session."""
+        self._follow(self._finish(run, on_finish), run.plan.options.on_event)
+
+    def _follow(self, work: Coroutine[Any, Any, Result], listener: Callable[[Event], Any] | None) -> None:
         self._loop = asyncio.get_running_loop()
-        self._result = asyncio.create_task(self._finish(run, on_finish))
-        listener = run.plan.options.on_event
+        self._result = asyncio.create_task(work)
         self._listening = asyncio.create_task(self._deliver(listener)) if listener else None
 
     def __iter__(self) -> Iterator[Any]:
@@ -88,9 +90,13 @@ class Task:
             await self.cancel()
             raise
 
-    async def _cancel(self) -> None:
+    def _stop(self) -> None:
+        """Start to cancel it. Call this on its own loop."""
         if self._run:
             self._run.stop()
+
+    async def _cancel(self) -> None:
+        self._stop()
         await asyncio.wait([self._result])
         for listening in self._unfinished():
             await asyncio.wait([listening], timeout=1)
