@@ -32,6 +32,8 @@ def call(name, arguments):
         raise ValueError(f"bad token {os.environ.get('TOKEN')}")
     elif name == "deafen":
         time.sleep(60)
+    elif text == "half":
+        text = "cut \ud83d"
     elif name == "huge":
         text = "x" * arguments["size"]
     return {"content": [{"type": "text", "text": text}]}
@@ -49,12 +51,14 @@ def answer(method, params):
     if method == "server/discover":
         return {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
     if method == "tools/list":
-        start = int(params.get("cursor") or 0)
+        start = 3 if params.get("cursor") == "" else int(params.get("cursor") or 0)
         end = start + (50 if "many" in quirks else 3)
         shape = {} if "shapeless" in quirks else schema
         page = {"tools": [{"name": name, "inputSchema": shape} for name in names[start:end]]}
         if "endless" in quirks:
             return {**page, "nextCursor": "0"}
+        if "blank" in quirks and (end == 3 if "modern" in quirks else end >= len(names)):
+            return {**page, "nextCursor": ""}
         return {**page, "nextCursor": str(end)} if end < len(names) else page
     return call(params["name"], params.get("arguments", {}))
 

@@ -240,13 +240,33 @@ async def test_results_are_bounded_and_say_what_is_left_out(task):
         assert (await tools("odd.echo", text="on")).text == "on"
 
 
-@pytest.mark.parametrize("quirks", [(), ("modern",)])
+@pytest.mark.parametrize("quirks", [("blank",), ("modern", "blank")])
 async def test_pages_are_joined_and_a_changed_list_shows_in_the_next_task(task, quirks):
     async with task(odd(*quirks), keep=True) as tools:
         assert len(tools) == 8
         await tools("odd.grow")
     async with task(odd(*quirks), keep=True) as tools:
         assert "odd.grown" in tools
+
+
+async def test_a_text_that_is_cut_within_a_character_arrives(task):
+    async with task(odd(timeout=5)) as tools:
+        assert (await tools("odd.echo", text="half")).text == "cut ?"
+
+
+async def test_a_listing_that_fails_spares_another_tasks_call(task, bridge, everything_http, monkeypatch):
+    async def refused():
+        raise ConnectionError("too many requests")
+
+    async with task(everything_http, keep=True) as first:
+        slow = asyncio.create_task(first("everything.trigger-long-running-operation", duration=0.5, steps=1))
+        old = bridge._kept[asyncio.get_running_loop()][0]._connection
+        await until(lambda: old.calls._open)
+        monkeypatch.setattr(old, "relist", refused)
+        async with task(everything_http, keep=True) as second:
+            assert not (await second("everything.echo", message="on")).is_error
+        assert not (await slow).is_error
+        await until(old.owner.done)
 
 
 async def test_a_schema_with_no_type_does_not_cost_the_server(task):

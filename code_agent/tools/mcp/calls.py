@@ -53,6 +53,13 @@ class Calls:
         self._questions: dict[asyncio.Task[Any], set[Call]] = {}
         self._line = asyncio.Lock()
         self._quiet = asyncio.Event()
+        self._after: Callable[[], None] | None = None
+
+    def after(self, action: Callable[[], None]) -> None:
+        """Do this as soon as no call is in flight."""
+        self._after = action
+        if not self._open:
+            action()
 
     @asynccontextmanager
     async def during(self, call: Call, *, traceable: bool) -> AsyncIterator[None]:
@@ -68,6 +75,8 @@ class Calls:
             self._open.remove(call)
             if not self._open:
                 self._quiet.set()
+                if self._after:
+                    asyncio.get_running_loop().call_soon(self.after, self._after)
             for question, askers in self._questions.items():
                 askers.discard(call)
                 if not askers:

@@ -91,7 +91,7 @@ class Connection:
         offers = self.client.server_capabilities
         tools: dict[str, Listed] = {}
         try:
-            for page in await pages(self.client.list_tools) if offers.tools else ():
+            for page in await pages(self.client, self.client.list_tools) if offers.tools else ():
                 tools |= {tool.name: self._listed(tool) for tool in page.tools}
         except BaseException:
             self._changed = True
@@ -177,10 +177,12 @@ async def _mend_schemas(
     return result
 
 
-async def pages(fetch: Callable[..., Awaitable[Page]]) -> list[Page]:
+async def pages(client: Client, fetch: Callable[..., Awaitable[Page]]) -> list[Page]:
     found = [await fetch()]
-    seen: set[str] = set()
-    while cursor := found[-1].next_cursor:
+    seen: set[str | None] = set()
+    # An empty cursor is a cursor since the protocol lost its handshake. Older servers end a list with one.
+    ends = (None, "") if client.mode == "legacy" else (None,)
+    while (cursor := found[-1].next_cursor) not in ends:
         if cursor in seen or len(found) == MAX_PAGES:
             raise ValueError("its list has no last page")
         seen.add(cursor)

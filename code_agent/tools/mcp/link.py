@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from mcp import Client, MCPError, types
@@ -47,7 +48,10 @@ class Link:
                 async with asyncio.timeout(self.server.startup_timeout):
                     await connection.relist()
             except Exception as error:  # it may have restarted since, and forgotten the session
-                connection.end(describe(error))
+                if self._connection is connection:
+                    self._connection = None
+                # Other tasks' calls go on: the server may only be busy with them, or limiting its rate.
+                connection.calls.after(partial(connection.end, describe(error)))
                 connection = await self._connected()
         return connection.listing
 

@@ -103,10 +103,12 @@ def _chosen(links: dict[str, Link], arguments: Arguments) -> Link:
 
 async def _resources(client: Client) -> list[dict[str, Any]]:
     found: list[types.Resource | types.ResourceTemplate] = []
-    found += [each for page in await pages(client.list_resources) for each in page.resources]
+    found += [each for page in await pages(client, client.list_resources) for each in page.resources]
     try:
         found += [
-            each for page in await pages(client.list_resource_templates) for each in page.resource_templates
+            each
+            for page in await pages(client, client.list_resource_templates)
+            for each in page.resource_templates
         ]
     except MCPError as error:
         if error.code != types.METHOD_NOT_FOUND:

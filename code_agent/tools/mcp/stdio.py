@@ -1,6 +1,7 @@
 """The stdio transport, on a process that cannot outlive this program."""
 
 import asyncio
+import json
 import os
 import secrets
 import signal
@@ -95,9 +96,8 @@ class Stdio:
         try:
             while line := await process.stdout.readline():
                 try:
-                    text = line.decode(errors="replace")
-                    message = types.jsonrpc_message_adapter.validate_json(text, by_name=False)
-                except ValueError:  # many servers print a banner or a log line here
+                    message = _parse(line.decode(errors="replace"))
+                except (ValueError, RecursionError):  # many servers print a banner or a log line here
                     self._keep(line)
                     await asyncio.sleep(0)
                 else:
@@ -136,6 +136,15 @@ class Stdio:
 
     def _keep(self, output: bytes) -> None:
         self._output = (self._output + output)[-_KEPT_BYTES:]
+
+
+def _parse(text: str) -> types.JSONRPCMessage:
+    try:
+        return types.jsonrpc_message_adapter.validate_json(text, by_name=False)
+    except ValueError:
+        # JavaScript cuts texts within a surrogate pair. pydantic refuses that, and the call would time out.
+        mended = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+        return types.jsonrpc_message_adapter.validate_json(mended, by_name=False)
 
 
 def _ending(code: int | None) -> str:
