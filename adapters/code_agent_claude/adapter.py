@@ -42,7 +42,7 @@ class ClaudeCodeAgent(Adapter):
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
         """`binary` is the path of a Claude Code executable to use in place of the SDK's."""
         super().__init__(**defaults)
-        self._binary = None if binary is None else Path(binary).expanduser().absolute()
+        self.binary = None if binary is None else Path(binary).expanduser().absolute()
 
     def overrides(self, section: Mapping[str, Any]) -> Overrides:
         return translate(section)
@@ -80,7 +80,7 @@ class ClaudeCodeAgent(Adapter):
         spec = find_spec("claude_agent_sdk")
         if spec is None or spec.origin is None:
             raise ConfigError('Claude Code is not installed. Run: pip install "code-agent-sdk[claude]"')
-        program = self._binary or Path(spec.origin).with_name("_bundled") / "claude"
+        program = self.binary or Path(spec.origin).with_name("_bundled") / "claude"
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise ConfigError(f"{program} is not an executable file. Pass Claude Code's path as binary=...")
         return program

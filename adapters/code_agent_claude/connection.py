@@ -9,20 +9,23 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from claude_agent_sdk import ClaudeSDKClient
+from claude_agent_sdk import ClaudeSDKClient, ClaudeSDKError
 
 from code_agent import processes
 from code_agent.adapter import Host, JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.faults import model_fault
 from code_agent.images import Image
+from code_agent.versions import Versions
 from code_agent_claude.adapter import LOGIN
 from code_agent_claude.calls import CallQueue
 from code_agent_claude.gate import Gate, block
 from code_agent_claude.journal import Journal
-from code_agent_claude.launch import environment, home_folder, prepare
+from code_agent_claude.launch import LONGEST_PAUSE_MS, environment, home_folder, prepare
 from code_agent_claude.process import Process
 from code_agent_claude.stream import Stream, failure
+
+VERSIONS = Versions("Claude Code", oldest="2.1.348", below="2.2.0")
 
 _IDLE = 0.05
 """Seconds without a prompt after which a new connection is taken for a spare."""
@@ -48,13 +51,13 @@ class Conversation:
     """Joins the SDK's client, the gate, the stream and the journal."""
 
     def __init__(self, program: Path, setup: Setup, host: Host) -> None:
-        self._setup = setup
+        self._program, self._setup = program, setup
         self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials)
         queue = CallQueue(host, {name for name, tool in setup.tools.items() if tool.read_only})
         self._stream = Stream(host, queue, journal)
         self._gate = Gate(setup, host, queue, journal, self._fail)
         options = replace(prepare(program, setup, journal.session), **self._gate.options())
-        env = environment(setup, os.environ)
+        self._env = env = environment(setup, os.environ)
         self._process = Process(options, env, setup, self._receive, self._repeating, self._fail, host.stderr)
         self._client = ClaudeSDKClient(options, self._process)
         self._can_refresh = setup.credentials.source == LOGIN
@@ -63,6 +66,7 @@ class Conversation:
         self._answered.set()
         self._steering: dict[str, dict[str, Any]] = {}
         """The messages that Claude Code has yet to take in."""
+        self._attempt = 0
         self._saved = True
         self._in_git = _in_git(setup.workspace)
         self._idle: asyncio.TimerHandle | None = None
@@ -73,10 +77,15 @@ class Conversation:
             await asyncio.to_thread(self._journal.restore)
         try:
             await self._unless_failed(self._client.connect())
-        except TaskError as error:
-            if self._setup.resume:
+        except (TaskError, ClaudeSDKError) as error:
+            if refusal := await VERSIONS.explain(self._program, self._env, self._setup.private):
+                raise refusal from error
+            if self._setup.resume and isinstance(error, TaskError):
                 raise JournalLost(error.message) from error
             raise
+        about = await self._client.get_server_info() or {}
+        if refusal := VERSIONS.refusal(self._program, str(about.get("claude_code_version"))):
+            raise refusal
         # A hook would take the rehearsal for a prompt.
         hooked = self._setup.trust_repo or self._setup.hooks.keys() & {"UserPromptSubmit", "Stop"}
         if not (self._setup.resume or hooked):
@@ -148,8 +157,10 @@ class Conversation:
     async def _receive(self, frame: dict[str, Any]) -> None:
         match frame["type"], frame.get("subtype"):
             case "stream_event", _:
+                self._attempt = 0
                 self._stream.event(frame["event"])
             case "assistant", _:
+                self._attempt = 0
                 self._gate.began(frame["message"])
                 self._stream.assistant(frame["message"], frame.get("uuid"))
             case "user", _ if isinstance(content := frame["message"]["content"], list):
@@ -160,24 +171,29 @@ class Conversation:
             case "command_lifecycle", _ if frame.get("state") == "started":
                 if message := self._steering.pop(frame["command_uuid"], None):
                     self._journal.note(message, frame["command_uuid"])
+            case "system", "init":
+                self._gate.offered(frame["tools"])
             case "system", "status":
                 self._stream.status(frame)
-            case "system", "api_retry":
-                status = frame.get("error_status")
-                said = await self._process.server_message(status)
-                error = model_fault(status, said or ("no message" if status else "the connection broke off"))
-                # Claude Code repeats a 401 too, which helps only a login, and only once.
-                if not error.retryable and not (
-                    status == 401 and self._can_refresh and frame["attempt"] == 1
-                ):
-                    raise error
-                self._stream.retry(error)
+            # During a long wait it repeats its notice.
+            case "system", "api_retry" if frame["attempt"] != self._attempt:
+                await self._retry(frame)
             case "result", _:
                 self._stream.result(frame)
                 if frame.get("is_error"):
                     raise failure(frame, await self._process.server_message(frame.get("api_error_status")))
                 if not self._steering:  # one that came after the last request gets a result of its own
                     self._answered.set()
+
+    async def _retry(self, frame: dict[str, Any]) -> None:
+        self._attempt, status = frame["attempt"], frame.get("error_status")
+        said = await self._process.server_message(status)
+        error = model_fault(status, said or ("no message" if status else "the connection broke off"))
+        # Claude Code repeats a 401 too, which helps only a login, and only once.
+        refreshing = status == 401 and self._can_refresh and self._attempt == 1
+        if not (error.retryable or refreshing) or frame["retry_delay_ms"] > LONGEST_PAUSE_MS:
+            raise error
+        self._stream.retry(error)
 
     def _repeating(self, status: int | None, said: str) -> None:
         if "fallback_model" not in self._setup.own and self._stream.forbids_repeat(status, said):

@@ -1,7 +1,7 @@
 """Sends every tool call to the core: lent ones to be run, and those of the repo's servers to be judged."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -29,6 +29,8 @@ from code_agent_claude.launch import FOREVER, SERVER
 Json = Mapping[str, Any]
 
 _ABANDONED = "The call was not run, because the reply that made it broke off."
+_OWN = {"Bash", "Edit", "Read", "Write", "NotebookEdit", "Skill", "WebSearch"}
+"""Claude Code lists some of these if its own tools are on."""
 _MAX_RESULT = 500_000
 """The most characters that Claude Code passes on. Of more, the model would get only a private file's name."""
 
@@ -64,6 +66,15 @@ class Gate:
         servers = {SERVER: {"type": "sdk", "name": SERVER, "instance": server}} if self._setup.tools else {}
         return {"hooks": hooks, "can_use_tool": self._decide, "mcp_servers": servers}
 
+    def offered(self, names: Iterable[str]) -> None:
+        """Stop if its own tools are on: one would take the place of the lent tool of its name, unjudged."""
+        if own := _OWN.intersection(names) - self._setup.tools.keys():
+            raise TaskError(
+                "crashed",
+                f"Claude Code kept its own tools ({', '.join(sorted(own))}), which would run outside the "
+                "sandbox, so it was stopped. Leave out `binary` to use the packaged one.",
+            )
+
     def began(self, message: Json) -> None:
         """Take a reply's calls as Claude Code has them before any hook."""
         for part in message["content"]:
@@ -91,6 +102,8 @@ class Gate:
     ) -> PermissionResultAllow | PermissionResultDeny:
         if name in self._setup.tools:
             return PermissionResultAllow()
+        if not name.startswith("mcp__"):  # a tool of its own, which no rule or sandbox of ours covers
+            return PermissionResultDeny(message=f"{name} is not available. Use the other tools.")
         spoken = await self._queue.turn(context.tool_use_id or "")
         if spoken is None:
             return PermissionResultDeny(message=_ABANDONED)

@@ -22,6 +22,8 @@ SERVER = "code_agent"
 """The in-process MCP server that lends tools."""
 FOREVER = 2_000_000
 """Seconds. Its milliseconds still fit a JavaScript timer."""
+LONGEST_PAUSE_MS = 60_000
+"""A server that asks for a longer wait is not waited for."""
 
 _LAUNCHER = "repo-launcher"
 _BUDGETS = {"low": 2_000, "medium": 10_000, "high": 31_999}
@@ -60,6 +62,10 @@ _FIXED = {
     "CLAUDE_CODE_PROJECT_DIR_NAME": PROJECT,
     "CLAUDE_CODE_EAGER_FLUSH": "1",
     "CLAUDE_CODE_MAX_RETRIES": str(MAX_RETRIES),
+    # Otherwise it gives up on a 529 after two retries. The connection counts them, and bounds each wait.
+    "CLAUDE_CODE_RETRY_WATCHDOG": "1",
+    "CLAUDE_CODE_RETRY_WATCHDOG_SCOPE": "capacity",
+    "CLAUDE_CODE_RETRY_WATCHDOG_MAX_WAIT_MS": str(MAX_RETRIES * LONGEST_PAUSE_MS),
     # After a 400 it would send the very same request once more.
     "CLAUDE_CODE_DISABLE_REPLAYED_THINKING_PROBE": "1",
     # Whether a silent server has stalled is for the core's stall_timeout to say.

@@ -43,7 +43,7 @@ class CodexAgent(Adapter):
 
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
         super().__init__(**defaults)
-        self._binary = binary
+        self.binary = binary
         # A login, and whether git can be run, belong to a whole process.
         self._servers: dict[tuple[asyncio.AbstractEventLoop, Path | None, bool], Server] = {}
 
@@ -94,13 +94,13 @@ class CodexAgent(Adapter):
                 await server.retire()
 
     def _program(self) -> Path:
-        if self._binary is None:
+        if self.binary is None:
             if path := bundled.codex():
                 return path
             raise ConfigError('Codex is not installed; run: pip install "code-agent-sdk[codex]"')
-        if found := shutil.which(os.path.expanduser(self._binary)):
+        if found := shutil.which(os.path.expanduser(self.binary)):
             return Path(found).absolute()
-        raise ConfigError(f"The Codex binary {self._binary} is missing or not executable; check `binary`.")
+        raise ConfigError(f"The Codex binary {self.binary} is missing or not executable; check `binary`.")
 
 
 def _login() -> Path | None:

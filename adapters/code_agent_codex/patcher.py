@@ -13,6 +13,21 @@ from code_agent import processes
 from code_agent_codex.patches import Section, render
 
 
+def executable(binary: Path, pid: int) -> Path:
+    """The program behind a launcher such as npm's, which would not pass the name on. It blocks."""
+    with binary.open("rb") as file:
+        if file.read(2) != b"#!":
+            return binary
+    import psutil
+
+    with suppress(psutil.Error):
+        launcher = psutil.Process(pid)
+        for process in (launcher, *launcher.children(recursive=True)):
+            if (path := Path(process.exe())).name.startswith("codex"):
+                return path
+    return binary
+
+
 def program(binary: Path, folder: Path) -> Path:
     link = folder / "apply_patch"
     with suppress(FileExistsError):

@@ -15,12 +15,15 @@ from typing import Any
 from code_agent import processes
 from code_agent.errors import TaskError
 from code_agent.faults import crash
-from code_agent_codex import seed, settings
+from code_agent.versions import Versions
+from code_agent_codex import bundled, patcher, seed, settings
 from code_agent_codex.endpoint import Endpoint
 from code_agent_codex.settings import Json
 
 Inbox = Callable[[Json | TaskError], None]
 """Takes a thread's messages, or the error that ended the server. It must not wait."""
+
+VERSIONS = Versions("Codex", oldest="0.169.0", below="0.174.0")
 
 _STARTS_IN_FLIGHT = 16
 _START_TIMEOUT = 60
@@ -37,6 +40,7 @@ class Server:
 
     def __init__(self, binary: Path, login: Path | None, *, trust_repo: bool) -> None:
         self.binary = binary
+        self.executable = binary
         self.login = login
         self._trust_repo = trust_repo
         self.endpoint = Endpoint()
@@ -104,7 +108,8 @@ class Server:
 
     async def knows(self, model: str) -> bool:
         """Whether Codex's catalogue covers a model, as it must for the model to get `apply_patch`."""
-        self._models = self._models or self.errand(self.request("model/list", {"includeHidden": True}))
+        whole = {"includeHidden": True, "limit": 10_000}  # the list comes in pages
+        self._models = self._models or self.errand(self.request("model/list", whole))
         known = tuple(each["model"] for each in (await asyncio.shield(self._models))["data"])
         return model.startswith(known) or (model.count("/") == 1 and model.split("/")[1].startswith(known))
 
@@ -146,13 +151,15 @@ class Server:
             assert process.stdout and process.stderr
             self._stdin = process.stdin
             await self.endpoint.open()
-            self.errand(self._greet(home, None if seeded else databases))
+            self.errand(self._greet(process.pid, home, None if seeded else databases))
             complaints = self.errand(self._keep_stderr(process.stderr))
             await self._read(process.stdout)
             await asyncio.wait([complaints, self.errand(process.wait())], timeout=0.5)
             if seeded and not self.hooks:
                 shutil.rmtree(databases, ignore_errors=True)  # in case they are why it did not start
-            failure = crash("Codex", process.returncode, self._stderr.decode(errors="replace"))
+            failure = crash("Codex", process.returncode, self._conceal(self._stderr))
+            if not self.hooks:
+                failure = await VERSIONS.explain(self.binary, env, home) or failure
         except OSError as error:
             failure = TaskError("crashed", f"Codex could not start: {error}. Check {self.binary}.")
         finally:
@@ -172,12 +179,16 @@ class Server:
         for inbox in self.inboxes.values():
             inbox(TaskError(self._failure.code, self._failure.message))
 
-    async def _greet(self, home: Path, databases: Path | None) -> None:
+    async def _greet(self, pid: int, home: Path, databases: Path | None) -> None:
         client = {"name": "code_agent", "version": "1"}
         wishes = {"experimentalApi": True, "optOutNotificationMethods": _UNWANTED}
         try:
             async with asyncio.timeout(_START_TIMEOUT):
-                await self.request("initialize", {"clientInfo": client, "capabilities": wishes})
+                about = await self.request("initialize", {"clientInfo": client, "capabilities": wishes})
+                if refusal := VERSIONS.refusal(self.binary, about["userAgent"].partition(" ")[0]):
+                    self._fail(refusal)
+                    self._life.cancel()
+                    return
                 self.send({"method": "initialized"})
                 listed = (await self.request("hooks/list", {"cwds": [str(home)]}))["data"][0]["hooks"]
             self.hooks = {
@@ -187,9 +198,11 @@ class Server:
             }
             if not self.hooks:
                 raise LookupError("it does not load our hooks")
+            if self.binary != bundled.codex():
+                self.executable = await asyncio.to_thread(patcher.executable, self.binary, pid)
             if databases:
                 await asyncio.to_thread(seed.keep, databases, home)
-        except (TaskError, TimeoutError, LookupError, TypeError) as error:
+        except (TaskError, OSError, LookupError, TypeError) as error:
             if not self.ended:
                 advice = "Use the binary from the `codex` extra."
                 self._fail(TaskError("crashed", f"{self.binary} did not start up: {error!r}. {advice}"))
@@ -202,12 +215,17 @@ class Server:
             self._stderr = (self._stderr + data)[-4000:]
             *lines, pending = (pending + data)[-(2**20) :].split(b"\n")
             for line in lines:
-                self._tell(line.decode(errors="replace"))
+                self._tell(self._conceal(line))
+
+    def _conceal(self, output: bytes) -> str:
+        """Tasks share this process, so what it writes may hold no task's key."""
+        text = output.decode(errors="replace")
+        for key in self.keys:
+            text = text.replace(key, "[key]")
+        return text
 
     def _tell(self, line: str) -> None:
-        """Tasks share this process: a line that names no thread goes to all, so it may hold no task's key."""
-        for key in self.keys:
-            line = line.replace(key, "[key]")
+        """A line that names no thread goes to all."""
         named = [listener for listener, thread in self.listeners.items() if thread and thread in line]
         for listener in named or self.listeners:
             listener(line)

@@ -62,14 +62,14 @@ class Thread:
                 _log.addHandler(logging.StreamHandler())
         server.users += 1
         server.listeners[host.stderr] = ""
-        server.keys.update(filter(None, [setup.credentials.api_key]))
+        server.keys.update(setup.credentials.secrets)
 
     async def start(self) -> None:
         server, setup = self._server, self._setup
         history = await asyncio.to_thread(self._journal.read) if self._journal and setup.resume else []
         await server.ready()
         patches = setup.model is None or await server.knows(setup.model)
-        gate = self._gate = Gate(setup, self._host, server.binary, patches=patches)
+        gate = self._gate = Gate(setup, self._host, server.executable, patches=patches)
         # A call that ran before Codex asked for it would escape the repo's own hooks.
         hooked = setup.trust_repo and any(
             (setup.workspace / ".codex" / name).exists() for name in _REPO_FILES

@@ -368,3 +368,28 @@ async def test_unknown_messages_are_ignored_and_unknown_requests_answered(run, t
     )
     assert done.status == "completed"
     assert '"request_id": "odd"' in (tmp_path / "in").read_text()
+
+
+async def test_a_server_that_asks_for_a_long_wait_is_not_waited_for(run, scripted_model):
+    done = await run(fail(429, "Come back in an hour.", retry_after=3600))
+    assert (done.error.code, len(scripted_model.ledger)) == ("rate_limit", 1)
+    assert "Come back in an hour" in done.error.message
+
+
+def with_tools(path, tools):
+    """The real binary, with a later flag that overrides the empty list of its own tools."""
+    return program(path, f'exec {ClaudeCodeAgent()._program()} "$@" --tools {tools}')
+
+
+async def test_a_binary_that_keeps_its_own_tools_is_stopped(run, repo, tmp_path):
+    binary = with_tools(tmp_path / "claude", "Bash,WebSearch")
+    done = await run(shell("touch marker"), binary=binary, permission_mode="permissive")
+    assert "kept its own tools (WebSearch)" in done.error.message
+    assert not (repo / "marker").exists()
+
+
+async def test_a_tool_that_a_release_adds_is_refused(run, tmp_path):
+    binary = with_tools(tmp_path / "claude", "CronList")
+    done = await run(call("CronList"), say("ok"), binary=binary, permission_mode="permissive")
+    assert "CronList is not available" in done.last.text
+    assert [each.is_error for each in done.results] == [True]

@@ -19,7 +19,7 @@ import pytest
 
 from code_agent import CodexAgent, ConfigError, create_agent, processes
 from code_agent.options import parse_options
-from code_agent.testing import call, fail, say, stall, write
+from code_agent.testing import call, fail, say, shell, stall, write
 from code_agent_codex import bundled, seed
 from code_agent_codex.endpoint import Endpoint
 
@@ -408,3 +408,29 @@ async def test_a_rate_limit_that_codex_gives_up_on_is_retried(agent, scripted_mo
 
     assert result.text == "ok"
     assert scripted_model.ledger[2].text == scripted_model.ledger[1].text
+
+
+async def test_patches_reach_the_program_behind_a_launcher(scripted_model, tmp_path):
+    (launcher := tmp_path / "launcher").write_text(f'#!/bin/sh\n{bundled.codex()} "$@"\n')
+    launcher.chmod(0o755)
+    command = "apply_patch <<'EOF'\n*** Begin Patch\n*** Add File: new\n+x\n*** End Patch\nEOF"
+    scripted_model.script(shell(command), say("ok"))
+    async with create_agent(CodexAgent(binary=launcher)) as agent:
+        await agent.prompt("Go", repo_path=tmp_path)
+    assert (tmp_path / "new").read_text() == "x\n"
+
+
+async def test_a_crash_shows_no_other_tasks_key(scripted_model, tmp_path):
+    key = "sk-another-tenants-key"
+    (launcher := tmp_path / "launcher").write_text(
+        f'#!/bin/sh\necho {key} >&2\nexec {bundled.codex()} "$@"\n'
+    )
+    launcher.chmod(0o755)
+    scripted_model.script(say("ok"), [say("a"), stall()])
+    async with create_agent(CodexAgent(binary=launcher), repo_path=tmp_path) as agent:
+        await agent.prompt("Go", api_key=key)
+        task = await agent.run("Go")
+        async for event in task.stream:
+            if event.type == "token":
+                servers()[0].kill()
+        assert "ends:\n[key]" in (await task.wait()).error.message

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from code_agent import UnsupportedError
+from code_agent.faults import MAX_RETRIES
 from code_agent.testing import call, drop, fail, say, shell, stall, write
 from code_agent.testing.conformance.rigging import Rig
 
@@ -91,7 +92,7 @@ class TestFaults:
         assert result.error and (result.error.code, rig.of("token")) == (code, [])
         discarded = status in rig.adapter.capabilities.hides_messages
         assert discarded or "The server's own words" in result.error.message
-        assert 2 < len(rig.model.ledger) <= 6
+        assert len(rig.model.ledger) == 2 + MAX_RETRIES
         assert "retrying" in [each.phase for each in rig.of("status")]
         assert [file.path for file in result.files] == ["kept"]
         rig.check_usage(result)
