@@ -18,12 +18,19 @@ _STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", type=Path, help="check this file in place of your own")
+    parser.add_argument(
+        "--check", action="store_true", help="run the core of the conformance suite on your binaries instead"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
     from code_agent.cli.advice import in_flags
 
     screen, code = Screen(sys.stdout), exits.DONE
+    if args.check:
+        from code_agent.cli.checkup import check
+
+        return exits.DONE if check(args.config, screen) else exits.FAILED
     for findings in (_programs(), _agents(args.config)):
         for state, subject, text in findings:
             text = in_flags(text).replace("\n", "\n" + " " * 15)
@@ -81,6 +88,8 @@ def _agents(config: Path | None) -> Iterator[Finding]:
             try:
                 adapter.installed()
                 lines.append(_versions(*adapter.capabilities.packages) or "installed")
+                if binary := getattr(adapter, "binary", None):
+                    lines.append(f"runs {binary}; `code-agent doctor --check` tests it")
                 credentials = adapter.credentials(merged.options)
             except CodeAgentError as error:
                 broken.append(name)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from code_agent.testing.model import ScriptedModel
 
-_FROM_HOST = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TMPDIR", "TZ")
+_FROM_HOST = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "CODE_AGENT_BWRAP")
 _FOLDERS = {
     "XDG_CONFIG_HOME": ".config",
     "XDG_CACHE_HOME": ".cache",

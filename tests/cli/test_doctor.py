@@ -1,7 +1,12 @@
 import re
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
+
+from code_agent.cli import checkup
+from code_agent.cli.screen import Screen
+from code_agent_codex import bundled
 
 NO_KEYS = dict.fromkeys(["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY", "OPENAI_BASE_URL"])
 
@@ -38,3 +43,32 @@ def test_each_problem_comes_with_its_fix(cli):
     for fix in ('did you mean "Bash"', "user namespaces", "Set ANTHROPIC_API_KEY", "codex login"):
         assert fix in done.stdout
     assert "No adapter is ready" in done.stdout
+
+
+def test_the_check_judges_each_binary_that_the_config_names(cli, scripted_model, tmp_path):
+    scripts = {
+        "claude": '[ "$1" = --version ] && echo 2.0.1',
+        # It works, but for its count of tokens.
+        "codex": f"""env >>{tmp_path}/seen; {bundled.codex()} "$@" | sed -u 's/"outputTokens":/&1/'""",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    chain = (f'[[adapter]]\nadapter = "{name}"\nbinary = "{tmp_path / name}"\n' for name in scripts)
+    cli.config('api_key = "the-users-own"\n'.join([*chain, ""]))
+    done = cli("doctor", "--check", DEPLOY_TOKEN="the-users-own")
+    rows = {label: re.search(rf"^{label} +(.*)", done.stdout, re.M)[1].split() for label in checkup.CHECKS}
+    assert (done.returncode, rows["it starts"]) == (1, ["FAIL", "ok", "ok"]), done.stdout
+    assert rows["usage and cost are right"] == ["-", "FAIL", "ok"]
+    assert {native for *_, native in rows.values()} == {"ok"}
+    assert "is Claude Code 2.0.1" in done.stdout
+    seen = (tmp_path / "seen").read_text()
+    assert "the-users-own" not in seen and f"HOME={Path.home()}\n" not in seen
+    assert scripted_model.ledger == []
+
+
+@pytest.mark.parametrize("case", ["test_it_starts", "test_that_is_gone"])
+def test_the_check_passes_only_cases_that_ran(scripted_model, monkeypatch, case):
+    monkeypatch.setattr(checkup, "adapter_names", lambda: ["native"])
+    monkeypatch.setattr(checkup, "CHECKS", {"one": case})
+    assert checkup.check(None, Screen(None)) == (case == "test_it_starts")
