@@ -41,13 +41,18 @@ class Organised:
 
 
 def best(notes: Sequence[Note], query: str, limit: int) -> list[Note]:
-    """Those that hold the most of the query, its rare parts above all. Ties keep their order."""
+    """Those that hold the most of the query, rare parts and whole words above all. Ties keep their order."""
+    if not query.strip():
+        return list(notes[:limit])
     texts = [_folded(note.text) for note in notes]
     scores = [0.0] * len(notes)
     for term in [*dict.fromkeys(_terms(_folded(query[:MAX_NOTE]).strip()))][:_MAX_TERMS]:
         holders = [at for at, text in enumerate(texts) if term in text]
-        for at in holders:
-            scores[at] += math.log(1 + len(notes) / len(holders))
+        # The look back comes last, so that the engine can skip ahead to the term.
+        word = re.compile(rf"{re.escape(term)}(?!\w)(?<!\w{re.escape(term)})")
+        for group in (holders, [at for at in holders if word.search(texts[at])]):
+            for at in group:
+                scores[at] += math.log(1 + len(notes) / len(group))
     found = (at for at, score in enumerate(scores) if score)
     return [notes[at] for at in heapq.nlargest(limit, found, key=scores.__getitem__)]
 

@@ -131,6 +131,8 @@ async def test_search_takes_any_text(memory):
         "ＰＹＴＥＳＴ": "Run the tests with pytest.",  # noqa: RUF001
         "STRASSE": "Die Straße",
         "how are the tests run?": "Run the tests with pytest.",
+        "issue 42": "See issue 42",
+        "429": "See issue 4299",
         "c++": "The core is C++",
         "%": "Cover 90%",
         '"unclosed AND NEAR(': 'Say "unclosed',
