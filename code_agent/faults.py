@@ -6,9 +6,13 @@ from code_agent.errors import ErrorCode, TaskError
 
 MAX_RETRIES = 4
 """How often an adapter repeats one model request after a retryable fault."""
+LONGEST_PAUSE = 60
+"""A server that asks for a longer wait than this many seconds is not waited for."""
 
 _OVERFLOW = re.compile(r"prompt is too long|context.(length|window)|maximum context|context size", re.I)
-_QUOTA = re.compile(r"insufficient.quota|current quota|quota exceeded|credit balance|usage.limit", re.I)
+_QUOTA = re.compile(
+    r"insufficient.quota|current quota|quota exceeded|credit.balance|(usage|spend).limit", re.I
+)
 _ADVICE: dict[ErrorCode, str] = {
     "auth": "Check the API key, or log in again.",
     "rate_limit": "Wait and try again, or run fewer tasks at once.",
@@ -30,7 +34,7 @@ def model_fault(status: int | None, message: str) -> TaskError:
         code = "rate_limit"
     elif status == 413 or _OVERFLOW.search(message):
         code = "context_overflow"
-    elif status is None or status == 408 or status >= 500:
+    elif status is None or status in (408, 409) or status >= 500:
         code = "unavailable"
     else:
         code = "bad_request"
