@@ -29,7 +29,8 @@ def create_agent(choice: Choice | Sequence[Choice] | None = None, /, **defaults:
 
     A list of these is a failover chain. With nothing, it takes the file in `CODE_AGENT_CONFIG`, else the one
     in the user's config folder, else the first adapter that has credentials. `defaults` are run options,
-    `max_concurrency`, `store`, and `adapter` to use a config with another adapter than its own.
+    `max_concurrency`, `store`, `adapter` to use a config with another adapter than its own, and `temporal`
+    to run the tasks on a fleet of workers.
     """
     defaults = _agent_spelling(defaults)
     if choice is None:
@@ -39,6 +40,17 @@ def create_agent(choice: Choice | Sequence[Choice] | None = None, /, **defaults:
             return create_agent(content, **defaults)
     if isinstance(choice, list | tuple):
         choice = {"adapter": choice}
+    written = None
+    if isinstance(choice, Mapping):
+        choice = dict(choice)
+        written = choice.pop("temporal", None)
+    temporal = defaults.pop("temporal", None)
+    if isinstance(written, Mapping) and isinstance(temporal, str | Mapping):
+        temporal = {**written, **({"address": temporal} if isinstance(temporal, str) else temporal)}
+    if (temporal := written if temporal is None else temporal) not in (None, False):
+        from code_agent.fleet.agent import FleetAgent
+
+        return FleetAgent(temporal, choice, **defaults)
     if isinstance(choice, Mapping):
         return _from_mapping(_agent_spelling(choice), defaults)
     return Agent(_adapter(choice), **defaults)

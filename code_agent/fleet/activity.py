@@ -1,0 +1,217 @@
+"""The activity: one worker takes a task, from its request or from its checkpoint."""
+
+import asyncio
+import base64
+import dataclasses
+import logging
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from code_agent.adapter import Adapter
+from code_agent.agent import Agent
+from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError
+from code_agent.fleet import cloning
+from code_agent.fleet.attempt import Attempt, carry_on
+from code_agent.fleet.ceiling import Ceiling
+from code_agent.fleet.log import Log
+from code_agent.fleet.outbox import Outbox
+from code_agent.fleet.record import Record, Word
+from code_agent.fleet.request import Request
+from code_agent.fleet.storage import StorageError
+from code_agent.fleet.workflows import Job, Summary
+from code_agent.sessions.records import Message
+from code_agent.workspace.worktree import _remove
+
+log = logging.getLogger("code_agent")
+
+SUMMARY_PATCH = 128 * 1024
+_MOVED = "Its worker was shut down, or lost touch with the server."
+
+Agents = dict[tuple[Adapter, ...], Agent]
+
+
+class Shift:
+    """One attempt at a task, with all that surrounds its run: the clone, the log and the heartbeats."""
+
+    def __init__(self, job: Job, ceiling: Ceiling, agents: Agents, *, stores: bool) -> None:
+        self._job, self._ceiling, self._agents, self._stores = job, ceiling, agents, stores
+        self._number = activity.info().attempt
+        self._log = Log(activity.client(), job.task_id)
+        self._run: Attempt | None = None
+        self._starting: asyncio.Task[Attempt] | None = None
+        self._cancelled = self._leaving = False
+        self._fault: BaseException | None = None
+        self._sent = asyncio.Queue[tuple[str, str]]()
+        self._exits = AsyncExitStack()
+
+    async def work(self) -> Summary:
+        working = asyncio.create_task(self._work())
+        while not working.done():
+            activity.heartbeat()
+            try:
+                await asyncio.wait([working], timeout=self._job.heartbeat_timeout / 4)
+            except asyncio.CancelledError:
+                why = activity.cancellation_details()
+                self._stop(cancel=bool(why and why.cancel_requested))
+        try:
+            return working.result()
+        except StorageError as error:
+            raise ApplicationError(f"The worker's storage failed: {error.__cause__}") from error
+
+    def _stop(self, *, cancel: bool) -> None:
+        """Cancel the task, or leave it to another worker."""
+        self._cancelled |= cancel
+        self._leaving |= not cancel
+        if self._run:
+            self._run.stop()
+        elif self._starting and not self._starting.cancelling():
+            self._starting.cancel()
+
+    async def _work(self) -> Summary:
+        record, task_id = self._log.record, self._job.task_id
+        async with self._exits:
+            await self._log.open(activity.info().task_queue, Word("begin", attempt=self._number))
+            words = self._log.follow()
+            self._exits.push_async_callback(words.aclose)
+            async for _ in words:
+                if record.attempt >= self._number:
+                    break
+            if record.ending:  # cancelled in the queue, or the last worker died as it reported the end
+                return _summary(task_id, record)
+            if record.attempt > self._number:
+                raise ApplicationError("A later attempt has the task.")
+            log.info("Task %s: attempt %d starts.", task_id, self._number)
+            self._outbox = outbox = Outbox(
+                self._log, self._number, patience=self._job.heartbeat_timeout, stores=self._stores
+            )
+            self._exits.callback(outbox.close)
+            self._starting = asyncio.create_task(self._start())
+            if record.cancelled or self._cancelled or self._leaving:
+                self._stop(cancel=record.cancelled or self._cancelled)
+            self._listening = self._beside(self._listen(words))
+            try:
+                run = await self._starting
+            except asyncio.CancelledError:
+                if not self._cancelled:
+                    raise self._fault or ApplicationError(_MOVED) from None
+                return await self._end(Word("end", attempt=self._number))
+            except (ConfigError, UnsupportedError) as error:
+                if record.latest.commit:  # it has run before, so another worker may do better
+                    raise ApplicationError(str(error)) from None
+                return await self._end(Word("end", text=str(error), attempt=self._number, code="bad_request"))
+            self._beside(outbox.keep_sending())
+            self._beside(self._steer(run))
+            result = await run.result()
+            if self._fault:
+                raise self._fault
+            if self._leaving and not self._cancelled and result.status == "cancelled":
+                await outbox.finish(None)
+                raise ApplicationError(_MOVED)
+            await outbox.finish(result)
+            log.info("Task %s: %s.", task_id, result.status)
+            return await self._summary()
+
+    async def _start(self) -> Attempt:
+        record, outbox = self._log.record, self._outbox
+        request = _request(self._job.request)
+        folder = cloning.new_folder()
+        admitted = await asyncio.to_thread(
+            self._ceiling.admit, request, folder, outbox.ask if self._job.approvals else None
+        )
+        self._exits.push_async_callback(asyncio.to_thread, _remove, folder)
+        ref = outbox.commit or request.ref
+        outbox.commit = await cloning.clone(request.repo_url, ref, folder, repos=self._ceiling.repos)
+        if (agent := self._agents.get(key := tuple(admitted.adapters))) is None:
+            agent = Agent(admitted.adapters, store=None)
+            if any(choice.options for choice in request.adapters):  # these adapters serve this task alone
+                self._exits.push_async_callback(agent.aclose)
+            else:
+                self._agents[key] = agent
+        history = await asyncio.to_thread(lambda: [Message.from_json(each) for each in record.messages])
+        prompt = carry_on(admitted.prompt) if history else admitted.prompt
+        plan = await asyncio.to_thread(agent._plan, prompt, admitted.levels)
+        equipment = agent._equipment(live=False)
+        self._run = outbox.run = Attempt(self._job.task_id, plan, equipment, record, history, outbox.save)
+        said = [each.text for each in history if each.role == "user"]
+        for id, text in list(record.sent.items()):
+            if id not in record.heard or not any(text in each for each in said):
+                self._sent.put_nowait((id, text))
+        return self._run
+
+    async def _listen(self, words: AsyncGenerator[Word | None]) -> None:
+        record = self._log.record
+        async for word in words:
+            record.events.clear()  # they are for the caller
+            if record.ending or record.attempt != self._number:
+                self._stop(cancel=False)
+                return
+            if record.cancelled:
+                self._stop(cancel=True)
+            elif word and word.kind == "send" and self._run:
+                self._sent.put_nowait((word.id, word.text))
+            elif word and word.kind in ("thinking", "allow", "deny"):
+                self._outbox.answer(word)
+
+    async def _steer(self, run: Attempt) -> None:
+        with suppress(CodeAgentError):  # it has ended, which the sender learns from the log
+            while True:
+                id, text = await self._sent.get()
+                await run.dialogue.send(text)
+                self._outbox.heard(id)
+
+    async def _end(self, word: Word) -> Summary:
+        await self._log.tell(word)
+        return await self._summary()
+
+    async def _summary(self) -> Summary:
+        """From the log, so that it says what every reader sees."""
+        await self._listening
+        if not self._log.record.ending:
+            raise ApplicationError("A later attempt has the task.")
+        return _summary(self._job.task_id, self._log.record)
+
+    def _beside(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run this until the attempt ends. If it fails, the task is left to another worker."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._fault = error
+                self._stop(cancel=False)
+
+        async def end() -> None:
+            task.cancel()
+            await asyncio.wait([task])
+
+        (task := asyncio.create_task(work)).add_done_callback(ended)
+        self._exits.push_async_callback(end)
+        return task
+
+
+def _request(data: dict[str, Any]) -> Request:
+    try:
+        return Request.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise ConfigError(f"The request's {where} is not valid: {problem['msg']}.") from None
+
+
+def _summary(task_id: str, record: Record) -> Summary:
+    ending, patch = record.ending, record.patch
+    assert ending
+    return Summary(
+        task_id=task_id,
+        status=ending.status,
+        text=ending.text,
+        output=ending.output,
+        error={"code": ending.code, "message": ending.message} if ending.code else None,
+        commit=record.latest.commit,
+        patch_base64=base64.b64encode(patch).decode() if len(patch) <= SUMMARY_PATCH else None,
+        usage=dataclasses.asdict(record.latest.usage),
+        check_passed=ending.check.passed if ending.check else None,
+    )

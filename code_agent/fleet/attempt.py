@@ -1,0 +1,151 @@
+"""One worker's run of a task, which starts where the log's checkpoint ends."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from code_agent.dialogue import _CARRY_ON, Dialogue
+from code_agent.equipment import Equipment
+from code_agent.errors import CodeAgentError, TaskError
+from code_agent.events import Event, Outcome
+from code_agent.fleet.record import Record
+from code_agent.images import Image
+from code_agent.limits import Limits
+from code_agent.link import Site
+from code_agent.plan import Plan
+from code_agent.prompts import Parts
+from code_agent.result import Result
+from code_agent.run import Run
+from code_agent.sessions.catalog import Sessions
+from code_agent.sessions.history import interrupted
+from code_agent.sessions.recorder import Recorder
+from code_agent.sessions.records import Message, Session
+from code_agent.workspace.changes import Changes
+from code_agent.workspace.patch import sections
+from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.tracker import Tracker
+from code_agent.workspace.undo import apply
+
+
+def carry_on(prompt: Parts) -> Parts:
+    """The prompt for a model that the handoff has told about the earlier attempts."""
+    return [_CARRY_ON, *(part for part in prompt if isinstance(part, Image))]
+
+
+class Attempt(Run):
+    """`save` sends what is new to the log, and returns once the server has it."""
+
+    def __init__(
+        self,
+        task_id: str,
+        plan: Plan,
+        equipment: Equipment,
+        earlier: Record,
+        history: list[Message],
+        save: Callable[[], Awaitable[None]],
+    ) -> None:
+        now = time.time()
+        session = Session(task_id, None, None, "", plan.legs[0].adapter.name, plan.repo_path, now, now)
+        super().__init__(task_id, plan, Recorder(session, history + interrupted(history)), equipment)
+        self.sessions, self.dialogue = Sessions(None), _Resuming(self)
+        self.patches: list[bytes] = []
+        """One for each step that wrote, until the log takes it."""
+        self.checkpoint: tuple[int, list[bytes]] = len(history), []
+        """How many messages there were when last the patches matched them, and those patches."""
+        self.own_events: int | None = None
+        """Once it has ended, how many events came before those that say so."""
+        self.restored = not earlier.patches
+        """Whether the earlier attempts' changes are in the workspace."""
+        self._earlier, self._save, self._before = [*earlier.patches], save, earlier.latest.seconds
+        for step in earlier.steps:
+            self.meter.add(step)
+        if plan.options.timeout and self._before:
+            left = max(round(plan.options.timeout - self._before, 1), 0.001)
+            options = plan.options.model_copy(update={"timeout": left})
+            self.limits = Limits(options, self.meter, self.stream, self.stop)
+
+    @property
+    def seconds(self) -> float:
+        """Over all attempts."""
+        return time.monotonic() - self._started
+
+    def begin(self) -> None:
+        super().begin()
+        self._started -= self._before
+
+    def mark(self) -> None:
+        """Move the checkpoint up, unless the transcript tells of a write that has no patch yet."""
+        history = self.recorder.history
+        if self.restored and not (isinstance(self.reporter, _Steps) and self.reporter.stepping):
+            hooked = self.callers and "PostToolUse" in self.plan.overrides.hooks
+            if not (hooked and history and history[-1].role == "tool_result"):
+                self.checkpoint = len(history), self.checkpoint[1] + self.patches
+                self.patches.clear()
+
+    async def restore(self) -> None:
+        """Apply the earlier patches after the baseline, so that the net change holds them."""
+        if self.restored:
+            return
+        self.settle(Site())
+        assert isinstance(self.reporter, _Steps)
+        # To its end even if the task is stopped, or its patch would hold a part of the work.
+        work = asyncio.create_task(self.reporter.restore(self.plan.policy.folders[0], self._earlier))
+        try:
+            await asyncio.shield(work)
+        finally:
+            await asyncio.wait([work])
+            self.restored = not work.exception()
+
+    def _make_reporter(self, tracker: Tracker) -> Reporter:
+        tracker.patches = self.patches
+        return _Steps(tracker, self)
+
+    def _conclude(self, status: Outcome, changes: Changes) -> Result:
+        self.own_events = len(self.stream.events)
+        return super()._conclude(status, changes)
+
+
+class _Resuming(Dialogue):
+    async def have(self) -> None:
+        assert isinstance(self._run, Attempt)
+        await self._run.restore()
+        await super().have()
+
+
+class _Steps(Reporter):
+    def __init__(self, tracker: Tracker, attempt: Attempt) -> None:
+        super().__init__(tracker, attempt.conceal)
+        self._attempt = attempt
+        self._unsaved = False
+
+    @property
+    def stepping(self) -> bool:
+        return not all(step.done() for step in self._steps)
+
+    async def before_write(self, paths: Sequence[Path]) -> None:
+        await super().before_write(paths)
+        # So only the step in flight can run twice, and a worker that is cut off writes no further.
+        if self._unsaved:
+            self._unsaved = False
+            await self._attempt._save()
+
+    async def after_write(self, paths: Sequence[Path], emit: Callable[[Event], None]) -> None:
+        await super().after_write(paths, emit)
+        self._unsaved = True
+        self._attempt.mark()
+
+    async def restore(self, root: Path, patches: Sequence[bytes]) -> None:
+        def named() -> list[Path]:
+            parts = (part for patch in patches for part in sections(patch))
+            names = {name for part in parts for name in (part.old_path, part.new_path) if name}
+            return [root / name.decode(errors="surrogateescape") for name in names]
+
+        try:
+            await super().before_write(await asyncio.to_thread(named))  # they may be ignored files
+            for patch in patches:
+                await apply(root, patch)
+        except (CodeAgentError, ValueError) as error:
+            raise TaskError("internal", f"The checkpoint does not fit the clone: {error}") from error
+        await self._tracker.step()
+        self._attempt.patches.clear()  # the log has all this

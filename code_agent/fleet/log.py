@@ -1,0 +1,135 @@
+"""A task's log: signals to a workflow of its own, which readers follow in that workflow's history.
+
+Temporal's workflow streams would poll by update instead. That puts each batch in history once more for each
+reader, and needs a live worker to read anything.
+"""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client, WorkflowHandle
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.converter import WorkflowSerializationContext
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from code_agent.fleet.record import Record, Word, dump, parsers
+from code_agent.fleet.storage import THRESHOLD
+from code_agent.fleet.workflows import TASK_TIMEOUT, LogWorkflow, log_id
+
+log = logging.getLogger("code_agent")
+
+T = TypeVar("T")
+
+INLINE_PIECE = THRESHOLD - 8192
+STORED_PIECE = 8 << 20
+_PASSING = {
+    *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.DEADLINE_EXCEEDED),
+    *(RPCStatusCode.CANCELLED, RPCStatusCode.ABORTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL),
+}
+
+
+class Log:
+    """`record` is what `follow` has read."""
+
+    def __init__(self, client: Client, task_id: str) -> None:
+        self.client, self.record = client, Record()
+        self.handle = client.get_workflow_handle(log_id(task_id))
+        self._written = 0
+        context = WorkflowSerializationContext(namespace=client.namespace, workflow_id=self.handle.id)
+        self._converter = client.data_converter.with_context(context)
+
+    async def open(self, task_queue: str, word: Word | None = None) -> None:
+        """Make the log unless it exists, and add the word unless it is closed."""
+        with suppress(WorkflowAlreadyStartedError):
+            await self.client.start_workflow(
+                LogWorkflow.run,
+                id=self.handle.id,
+                task_queue=task_queue,
+                task_timeout=TASK_TIMEOUT,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                start_signal="tell" if word else None,
+                start_signal_args=[dump(word)] if word else [],
+            )
+
+    async def tell(self, word: Word, *, close: bool = False) -> None:
+        """Add a word, unless the log is closed."""
+        await self._signal("close" if close else "tell", dump(word))
+
+    async def write(self, attempt: int, entry: bytes, piece: int) -> None:
+        """Add an entry, in pieces of at most this many bytes. It waits for a server that is away."""
+        for start in range(0, len(entry), piece):
+            head = [attempt, self._written, start + piece >= len(entry)]
+            await patiently(partial(self._signal, "write", head, entry[start : start + piece]))
+            self._written += 1
+
+    async def follow(self, until: tuple[str, int] | None = None) -> AsyncGenerator[Word | None]:
+        """Read from the start into `record`, to the end of the task.
+
+        It yields each word, and None after a piece. It is silent up to `until`, a run id and an event id.
+        """
+        record, handle = self.record, self.handle
+        while True:
+            last, first = None, handle.run_id is None
+            async for last in history(handle):
+                started = last.workflow_execution_started_event_attributes
+                if first and started.continued_execution_run_id:
+                    break
+                if last.event_id == 1:
+                    run_id = started.original_execution_run_id
+                signal, word = last.workflow_execution_signaled_event_attributes, None
+                if signal.signal_name in ("tell", "close"):
+                    (data,) = await self._converter.decode(signal.input.payloads)
+                    word = parsers()[1].validate_python(json.loads(data))
+                    record.hear(word, last.event_time.ToMicroseconds() / 1e6)
+                elif signal.signal_name == "write":
+                    head, piece = await self._converter.decode(signal.input.payloads)
+                    record.add(head[0], head[1], head[2], piece)
+                if until and run_id == until[0] and last.event_id >= until[1]:
+                    until = None
+                    yield word
+                elif record.ending or (signal.signal_name and not until):
+                    yield word
+                if record.ending:
+                    return
+            assert last
+            following = last.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            if not (following := following or started.first_execution_run_id):
+                closed = Word("end", code="crashed", text="The task's log was closed before the task ended.")
+                record.hear(closed, last.event_time.ToMicroseconds() / 1e6)
+                yield closed
+                return
+            handle = self.client.get_workflow_handle(handle.id, run_id=following)
+
+    async def _signal(self, name: str, *arguments: Any) -> None:
+        try:
+            await self.handle.signal(name, args=arguments)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+
+
+async def history(handle: WorkflowHandle[Any, Any]) -> AsyncGenerator[HistoryEvent]:
+    """One run's events, as they happen."""
+    events = handle.fetch_history_events(wait_new_event=True)
+    while event := await patiently(lambda: anext(events, None)):
+        yield event
+
+
+async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+    """The SDK retries a call for some seconds. A task outlives a longer restart of the server."""
+    while True:
+        try:
+            return await call()
+        except RPCError as error:
+            if error.status not in _PASSING:
+                raise
+            log.warning("The Temporal server does not answer (%s); trying again.", error.message)
+            await asyncio.sleep(1)

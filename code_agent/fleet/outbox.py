@@ -1,0 +1,172 @@
+"""Sends an attempt's events and checkpoints to the task's log, in batches."""
+
+import asyncio
+import base64
+import json
+import logging
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from code_agent.errors import TaskError
+from code_agent.fleet.log import INLINE_PIECE, STORED_PIECE, Log
+from code_agent.fleet.record import Ending, Entry, Question, Word, dump
+from code_agent.fleet.storage import SET_STORAGE
+from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
+from code_agent.result import Result
+from code_agent.workspace.patch import sections
+
+if TYPE_CHECKING:
+    from code_agent.fleet.attempt import Attempt
+
+log = logging.getLogger("code_agent")
+
+BATCH_S = 0.1
+_MUCH = 4 << 20
+
+
+class Outbox:
+    """Each entry holds only what is new, so the log grows as the task does."""
+
+    run: "Attempt"
+
+    def __init__(self, log: Log, attempt: int, *, patience: float, stores: bool) -> None:
+        self._log, self._attempt, self._patience, self._stores = log, attempt, patience, stores
+        self.commit = log.record.latest.commit
+        self._events = self._calls = self._denials = self._bytes = 0
+        self._messages, self._steps = len(log.record.messages), len(log.record.steps)
+        self._only: bytes | None = None if log.record.patches else b""
+        """The one patch that the log has, if it has no more."""
+        self._heard: list[str] = []
+        self._questions: dict[str, Question] = {}
+        self._asked: dict[str, Question] = {}
+        self._answers: dict[str, asyncio.Queue[Word]] = {}
+        self._news = asyncio.Event()
+        self._in_order = asyncio.Lock()
+        self._sending: set[asyncio.Task[None]] = set()
+
+    async def keep_sending(self) -> None:
+        """Until cancelled. The first event after a pause goes at once."""
+        run = self.run
+        run.stream.observers.append(lambda _: self._news.set())
+        while True:
+            self._news.clear()
+            await self.save()
+            await asyncio.sleep(BATCH_S)
+            if len(run.stream.events) == self._events:  # observers are not told of metrics
+                await self._news.wait()
+
+    async def save(self) -> None:
+        """Send all that is new. Cancelling this does not cut an entry short."""
+        await self._send(lambda: self._take() if self.run.own_events is None else None)
+
+    async def finish(self, result: Result | None) -> None:
+        """The last entry. Without a result, it leaves the task for another worker."""
+
+        def last() -> Entry:
+            entry = self._take(None if result else self.run.own_events) or self._blank()
+            if result:
+                entry.unreadable += [file.path for file in result.files if not file.diff]
+                patch = self._keyless(result.patch)
+                same = patch == self._only or not self.run.restored
+                entry.ending = Ending(
+                    status=result.status,
+                    text=result.text,
+                    output=result.output,
+                    code=result.error.code if result.error else None,
+                    message=result.error.message if result.error else "",
+                    patch=None if same else base64.b64encode(patch).decode(),
+                    check=result.check,
+                )
+            return entry
+
+        await self._send(last)
+
+    def close(self) -> None:
+        for sending in self._sending:
+            sending.cancel()
+
+    def heard(self, id: str) -> None:
+        self._heard.append(id)
+        self._news.set()
+
+    def answer(self, word: Word) -> None:
+        if answers := self._answers.get(word.id):
+            answers.put_nowait(word)
+
+    async def ask(self, request: ApprovalRequest) -> Allow | Deny:
+        """The worker's `on_approval`. Raises TimeoutError once the caller has gone silent."""
+        id = uuid.uuid4().hex
+        self._answers[id], self._questions[id] = asyncio.Queue(), Question(request, self._patience)
+        try:
+            await self.save()
+            while True:
+                word = await asyncio.wait_for(self._answers[id].get(), self._patience)
+                if word.kind != "thinking":
+                    return Allow(word.input, word.always) if word.kind == "allow" else Deny(word.text)
+        finally:
+            del self._answers[id], self._questions[id]
+
+    async def _send(self, make: Callable[[], Entry | None]) -> None:
+        async def send() -> None:
+            async with self._in_order:
+                if entry := make():
+                    data = dump(entry)
+                    for key in self.run.plan.keys:
+                        data = data.replace(json.dumps(key)[1:-1].encode(), b"[key]")
+                    await self._write(data)
+
+        self._sending.add(sending := asyncio.create_task(send()))
+        sending.add_done_callback(self._sending.discard)
+        sending.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(sending)
+
+    async def _write(self, data: bytes) -> None:
+        self._bytes, before = self._bytes + len(data), self._bytes
+        if not self._stores and before < _MUCH <= self._bytes:
+            log.warning("Task %s puts over 4 MB into Temporal's history. %s", self.run.task_id, SET_STORAGE)
+        await self._log.write(self._attempt, data, STORED_PIECE if self._stores else INLINE_PIECE)
+
+    def _blank(self) -> Entry:
+        run = self.run
+        return Entry(
+            usage=run.meter.usage(),
+            seconds=run.seconds,
+            adapter=run.dialogue.leg.adapter.name,
+            commit=self.commit,
+            workspace=str(run.plan.policy.folders[0]),
+        )
+
+    def _take(self, events: int | None = None) -> Entry | None:
+        run, entry = self.run, self._blank()
+        run.mark()
+        known, patches = run.checkpoint
+        run.checkpoint = known, []
+        for patch in filter(None, map(self._keyless, patches)):
+            self._only = patch if self._only == b"" else None
+            entry.patches.append(base64.b64encode(patch).decode())
+        # The next attempt has the pictures in its request, and the net patch in the steps.
+        messages = (each for each in run.recorder.history[self._messages : known] if each.role != "patch")
+        entry.messages = [replace(each, images=()).to_json() for each in messages]
+        entry.events = run.stream.events[self._events : events]
+        entry.unreadable = [each.path for each in entry.events if each.type == "diff" and not each.diff]
+        entry.steps, entry.denials = run.meter.steps[self._steps :], run.denials[self._denials :]
+        entry.calls = [replace(call, output="") for call in run.tool_calls[self._calls :]]
+        entry.heard, self._heard = self._heard, []
+        if self._questions != self._asked:
+            entry.questions = self._asked = dict(self._questions)
+        self._events, self._messages = self._events + len(entry.events), known
+        self._steps, self._calls, self._denials = len(run.meter.steps), len(run.tool_calls), len(run.denials)
+        news = entry.events or entry.messages or entry.patches or entry.steps or entry.heard
+        return entry if news or entry.questions is not None else None
+
+    def _keyless(self, patch: bytes) -> bytes:
+        """A patch cannot have a key blanked and still apply, so a file that shows one is left out."""
+        keys = [key.encode() for key in self.run.plan.keys]
+        if not any(key in patch for key in keys):
+            return patch
+        message = "A changed file holds the worker's key, so its change is left out of the patch."
+        self.run.warn(TaskError("bad_request", message))
+        parts = (bytes(part.whole) for part in sections(patch))
+        return b"".join(part for part in parts if not any(key in part for key in keys))

@@ -1,0 +1,73 @@
+"""The Result of a task that ran on a worker."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from code_agent.errors import CodeAgentError, TaskError
+from code_agent.result import Delivery, Result
+from code_agent.workspace.disk import display
+from code_agent.workspace.patch import describe
+
+if TYPE_CHECKING:
+    from code_agent.fleet.record import Record
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FleetResult(Result):
+    """Its `repo_path` was the worker's clone, which is gone."""
+
+    commit: str
+    """What the patch applies to. Empty if the repo was never cloned."""
+    attempts: int
+    """How many workers took the task."""
+
+    async def apply(self, repo_path: str | os.PathLike[str] | None = None) -> None:
+        """Bring the change to a clone on this machine, all or nothing. Raises ConflictError."""
+        await self._at(repo_path, "apply", applied=False).apply()
+        self._delivery.applied = True
+
+    async def undo(self, repo_path: str | os.PathLike[str] | None = None) -> None:
+        """Take the change out of a clone that it was applied to. Raises ConflictError."""
+        await self._at(repo_path, "undo", applied=True).undo()
+        self._delivery.applied = False
+
+    def _at(self, repo_path: str | os.PathLike[str] | None, verb: str, *, applied: bool) -> Result:
+        if not repo_path:
+            raise CodeAgentError(
+                f"This task ran in a worker's clone, which is gone. Name a clone of your own: {verb}(path)."
+            )
+        if not (folder := Path(repo_path).expanduser().resolve()).is_dir():
+            raise CodeAgentError(f"The folder {repo_path} does not exist.")
+        fields = {name: getattr(self, name) for name in Result.__dataclass_fields__}
+        return Result(**fields | {"repo_path": folder, "_delivery": Delivery(None, applied)})
+
+
+def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
+    """It reads the whole patch, so it blocks."""
+    ending, patch = record.ending, record.patch
+    assert ending
+    files = describe(patch, lambda path: display(path) in record.unreadable) if patch else []
+    return FleetResult(
+        task_id=task_id,
+        session_id=task_id,
+        adapter=record.latest.adapter,
+        repo_path=Path(record.latest.workspace or os.devnull),
+        status=ending.status,
+        text=ending.text,
+        output=output,
+        error=TaskError(ending.code, ending.message) if ending.code else None,
+        patch=patch,
+        files=sorted(files, key=lambda file: file.path),
+        tool_calls=record.calls,
+        denials=record.denials,
+        todos=record.todos,
+        usage=record.latest.usage,
+        duration_s=record.latest.seconds,
+        check=ending.check,
+        commit=record.latest.commit,
+        attempts=record.attempt,
+        _isolated=True,
+        _delivery=Delivery(None, applied=False),
+    )

@@ -1,0 +1,152 @@
+"""The workflow code. It imports nothing of the core, so it is safe in Temporal's sandbox."""
+
+import asyncio
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+
+ACTIVITY = "code_agent.run_task"
+TASK_TIMEOUT = timedelta(seconds=5)
+"""Signals wait behind a workflow task, so a worker that dies in one holds a log up for this long."""
+_FOREVER = timedelta(days=365)
+_IDLE = timedelta(days=30)
+_SIGNALS_A_RUN = 2000
+
+
+@dataclass(frozen=True)
+class Job:
+    """The activity's input."""
+
+    task_id: str
+    request: dict[str, Any]
+    heartbeat_timeout: float = 30
+    attempts: int = 5
+    approvals: bool = False
+    """Whether a caller answers them. If not, a call that needs one is denied."""
+    storage: bool = True
+    """Whether those who read the task have the workers' storage."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The activity's result. `agent.attach(task_id)` gives the events and the whole Result."""
+
+    task_id: str
+    status: str
+    """`completed`, `failed` or `cancelled`."""
+    text: str = ""
+    output: Any = None
+    error: dict[str, str] | None = None
+    """Its `code` and `message`."""
+    commit: str = ""
+    patch_base64: str | None = None
+    usage: dict[str, Any] = field(default_factory=dict)
+    check_passed: bool | None = None
+
+    @property
+    def patch(self) -> bytes | None:
+        """None if it is too large for a workflow's history, or no worker finished the task."""
+        return None if self.patch_base64 is None else base64.b64decode(self.patch_base64)
+
+
+def log_id(task_id: str) -> str:
+    return f"{task_id}/log"
+
+
+async def run_task(
+    prompt: str,
+    *,
+    repo_url: str,
+    ref: str | None = None,
+    adapter: str | Sequence[str] = (),
+    options: Mapping[str, Any] | None = None,
+    task_queue: str = "code-agent",
+    task_id: str | None = None,
+    heartbeat_timeout: float = 30,
+    attempts: int = 5,
+    approvals: bool = False,
+) -> Summary:
+    """In a workflow: run one task on the workers of `task_queue`. A task that fails does not raise."""
+    for name in {"api_key", "apiKey", "auth"} & {*(options or ())}:
+        raise ApplicationError(f"{name} would enter history; give it to the worker.", non_retryable=True)
+    adapters = [adapter] if isinstance(adapter, str) else list(adapter)
+    request = {"prompt": [prompt], "repo_url": repo_url, "ref": ref, "adapters": adapters}
+    request |= {"options": [dict(options or {})]}  # type: ignore[list-item]
+    job = Job(task_id or workflow.uuid4().hex, request, heartbeat_timeout, attempts, approvals)
+    return await _run(job, task_queue)
+
+
+async def _run(job: Job, task_queue: str) -> Summary:
+    async def tell(signal: str, **word: str) -> None:
+        with suppress(FailureError):  # no worker has opened the log, or it is closed
+            log = workflow.get_external_workflow_handle(log_id(job.task_id))
+            await log.signal(signal, json.dumps(word).encode())
+
+    activity: workflow.ActivityHandle[Summary] = workflow.start_activity(
+        ACTIVITY,
+        job,
+        result_type=Summary,
+        task_queue=task_queue,
+        start_to_close_timeout=_FOREVER,
+        heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
+        retry_policy=RetryPolicy(timedelta(seconds=0.1), maximum_attempts=job.attempts),
+        cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+    )
+    try:
+        await workflow.wait([activity])
+        summary = activity.result()
+    except asyncio.CancelledError:
+        await tell("tell", kind="cancel")  # the activity's own cancellation waits for its next heartbeat
+        activity.cancel()
+        with suppress(ActivityError, asyncio.CancelledError):
+            await activity
+        await tell("close", kind="end")
+        raise
+    except ActivityError as error:
+        why = error.cause.message if isinstance(error.cause, FailureError) else error.message
+        text = f"No worker finished the task within its {job.attempts} attempts. The last one: {why}"
+        await tell("close", kind="end", code="crashed", text=text)
+        return Summary(job.task_id, "failed", error={"code": "crashed", "message": text})
+    await tell("close", kind="end")
+    return summary
+
+
+# Not sandboxed: that would import this module again for each task.
+@workflow.defn(name="code_agent.task", sandboxed=False)
+class TaskWorkflow:
+    """What `agent.run` starts. Its id is the task's."""
+
+    @workflow.run
+    async def run(self, job: Job) -> Summary:
+        return await _run(job, workflow.info().task_queue)
+
+
+@workflow.defn(name="code_agent.log", sandboxed=False)
+class LogWorkflow:
+    """Takes signals so that its history holds them, and starts a new run before that grows too long."""
+
+    def __init__(self) -> None:
+        self._signals, self._closed = 0, False
+
+    @workflow.signal(dynamic=True)
+    def take(self, name: str, arguments: Sequence[RawValue]) -> None:
+        self._signals += 1
+        self._closed |= name == "close"
+
+    @workflow.run
+    async def run(self) -> None:
+        def full() -> bool:
+            return self._signals >= _SIGNALS_A_RUN or workflow.info().is_continue_as_new_suggested()
+
+        with suppress(TimeoutError):
+            await workflow.wait_condition(lambda: self._closed or full(), timeout=_IDLE)
+        if not self._closed and (self._signals or full()):
+            workflow.continue_as_new()
