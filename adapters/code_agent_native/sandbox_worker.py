@@ -8,9 +8,7 @@ import fcntl
 import json
 import os
 import select
-import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -61,6 +59,8 @@ def write(folder: "Folder", path: str, data: Any, kind: Any) -> None:
 
 def run(folder: "Folder", job: str, script: Any, env: Any, withheld: Any) -> int:
     """Run a command until it ends or `stop` is called. Its output waits in the job's folder for `look`."""
+    import subprocess  # here, since every file operation would pay for it
+
     source = take(folder, script)
     os.makedirs(job, 0o700, exist_ok=True)
     with open(f"{job}/script", "wb") as file:
@@ -89,7 +89,9 @@ def supervise(process: Any, pipe: int, job: str) -> int:
             if select.select(open_pipes, [], [], 0.02)[0] and not keep(job, os.read(pipe, 2**20)):
                 open_pipes.clear()
     finally:
-        kill(process.pid, job)
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        kill(job)
     if select.select(open_pipes, [], [], 0)[0]:
         keep(job, os.read(pipe, 2**20))
     return int(process.wait())
@@ -108,10 +110,8 @@ def keep(job: str, data: bytes) -> bool:
     return bool(data)
 
 
-def kill(group: int, job: str) -> None:
-    """End the command's process group and, by their variable, the processes that have left it."""
-    with suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
+def kill(job: str) -> None:
+    """End a command's processes by their variable, which finds those that have left its group too."""
     mark, deadline = os.fsencode(f"{MARK}={job}"), time.monotonic() + 5
     found = os.path.isdir("/proc")
     while found and time.monotonic() < deadline:
@@ -126,6 +126,7 @@ def kill(group: int, job: str) -> None:
 def stop(folder: "Folder", job: str) -> None:
     os.makedirs(job, 0o700, exist_ok=True)
     os.close(os.open(f"{job}/stop", os.O_WRONLY | os.O_CREAT, 0o600))
+    kill(job)  # the command may have ended the worker that runs it
 
 
 def look(folder: "Folder", job: str, last: bool) -> Any:
@@ -136,7 +137,10 @@ def look(folder: "Folder", job: str, last: bool) -> Any:
         held = file.read()
         file.truncate(0)
     if last:
-        shutil.rmtree(job, ignore_errors=True)
+        with suppress(OSError):
+            for name in os.listdir(job):
+                os.unlink(f"{job}/{name}")
+            os.rmdir(job)
     return base64.b64encode(held[20:]).decode(), int(held[:20] or 0)
 
 

@@ -93,7 +93,7 @@ class SandboxBackend:
 
     async def run(self, script: str, env: Mapping[str, str], output: Callable[[bytes, int], None]) -> int:
         job = f"/tmp/code-agent-{secrets.token_hex(12)}"
-        # Cancelling the session's call would end only our wait on most clients, so the worker is told to stop.
+        # Cancelling the session's call may end only our wait, as on Docker, so the worker is told to stop.
         running = asyncio.create_task(self._start(job, script, env))
         looking: asyncio.Task[None] | None = None
         try:

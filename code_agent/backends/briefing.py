@@ -10,7 +10,7 @@ from code_agent.instructions import MAX_BYTES, NAMES, worded
 
 
 async def brief(mounts: Mounts, unreadable: Callable[[Path], bool]) -> None:
-    """Fill in `mounts.instructions`. A backend that cannot be used fails the task here, before any request."""
+    """Fill in `mounts.instructions`. A backend that cannot be used fails the task, before any request."""
     try:
         mounts.instructions = await mounts.to_thread(_instructions, mounts, unreadable)
     except OSError as error:

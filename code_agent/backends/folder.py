@@ -68,7 +68,7 @@ def draft_for(path: str) -> Iterator[str]:
 
 
 class Folder:
-    """The operations of a backend, on plain values. With no root, paths are the disk's and links are followed."""
+    """A backend's operations, on plain values. With no root, it is the whole disk, and follows links."""
 
     def __init__(self, root: str | None = None) -> None:
         self._root = None if root is None else os.path.realpath(root).rstrip("/")

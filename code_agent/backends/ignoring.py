@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from pathspec import GitIgnoreSpec
+from pathspec import GitIgnoreSpec, Pattern
 
-from code_agent.backends.composite import Routes
+from code_agent.backends.composite import Routes, within
 from code_agent.backends.protocol import FileInfo
 
 
 class Ignored:
-    """Tells which paths below `folder` git would leave out, by the rules as they are now. Making it blocks."""
+    """Tells which paths below `folder` git would leave out, by the present rules. Making it blocks."""
 
     def __init__(self, routes: Routes, folder: str, files: Iterable[FileInfo]) -> None:
         self._routes, self._folders = routes, {folder: False}
@@ -23,6 +23,9 @@ class Ignored:
             posixpath.dirname(info.path): _spec(data)
             for info, data in routes.contents([*filter(None, found)])
         }
+        # Whoever names an ignored folder wants what is in it.
+        if any(self._matches(str(each), "/") for each in (folder, *above)):
+            self._rules = {place: rules for place, rules in self._rules.items() if within(place, folder)}
 
     def __call__(self, path: str, end: str = "") -> bool:
         if "/.git/" in f"{path.lower()}/":
@@ -32,8 +35,9 @@ class Ignored:
         folder = posixpath.dirname(path)
         if folder not in self._folders:
             self._folders[folder] = self(folder, "/")
-        if self._folders[folder]:
-            return True
+        return self._folders[folder] or self._matches(path, end)
+
+    def _matches(self, path: str, end: str) -> bool:
         for above in map(str, PurePosixPath(path).parents):
             if (rules := self._rules.get(above)) and self._same(above, path):
                 answer = rules.check_file(path[len(above) :].lstrip("/") + end).include
@@ -47,7 +51,7 @@ class Ignored:
 
 
 def _spec(data: bytes) -> GitIgnoreSpec:
-    patterns = []
+    patterns: list[Pattern] = []
     for line in data.decode("utf-8-sig", "surrogateescape").split("\n"):
         with suppress(ValueError):  # git passes over a line that it cannot read
             patterns += GitIgnoreSpec.from_lines([line.removesuffix("\r")], backend="simple").patterns

@@ -69,7 +69,7 @@ class Mounts(Routes):
 
     @property
     def claimed(self) -> list[Path]:
-        """What a task that writes takes its turn on. A backend with no place on the disk gets a made-up one."""
+        """What a task that writes takes its turn on. One with no place on the disk gets a made-up one."""
         return [
             store_of(each) or Path(os.devnull, f"{type(each).__name__}-{id(getattr(each, 'session', each))}")
             for each in self.virtual.values()
@@ -87,7 +87,7 @@ class Mounts(Routes):
         return name in self.shells or (self.local and name == self.default)
 
     def to_thread(self, work: Callable[..., T], /, *arguments: Any, **named: Any) -> "asyncio.Future[T]":
-        """Not on the event loop's own threads: a sandbox needs those for the answer that this one waits for."""
+        """Not on the event loop's own threads: a sandbox needs those for the answer that this waits for."""
         thread = ThreadPoolExecutor(1, "code-agent-backend")
         try:
             return asyncio.wrap_future(thread.submit(work, *arguments, **named))

@@ -98,10 +98,7 @@ class MountedPolicy(Policy):
         return super().real(path, access) if self.mounts.on_host(path) else path
 
     def unreadable(self, path: Path) -> bool:
-        member = self._member(str(path))
-        # A walk may start above an environment whose files cannot be read at all.
-        shut = self.mounts.named and member is not self and not any(map(member.offers, READERS))
-        return shut or Policy.unreadable(member, path)
+        return Policy.unreadable(self._member(str(path)), path)
 
     def switched_off(self, tool: str) -> str | None:
         if tool == "Bash":

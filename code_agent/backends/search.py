@@ -1,4 +1,4 @@
-"""Searches a backend with the host's engine, on private copies of the files, so that patterns mean the same."""
+"""Searches a backend with the host's engine, on private copies, so that patterns mean the same."""
 
 import asyncio
 import os

@@ -1,0 +1,218 @@
+"""Backends beside the host's disk, named environments, and what is refused."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from code_agent import (
+    ClaudeCodeAgent,
+    CodeAgentError,
+    CodexAgent,
+    CompositeBackend,
+    ConfigError,
+    ConflictError,
+    FilesystemBackend,
+    NativeAgent,
+    PersistentBackend,
+    StateBackend,
+    UnsupportedError,
+    create_agent,
+)
+from code_agent.testing import call, read, say, shell, write
+
+
+async def test_a_route_beside_the_repo(run, repo):
+    memories = PersistentBackend(repo / "memories.db")
+    memories.write("secret.md", "needle in a secret\n")
+    result = await run(
+        write("/memories/a.md", "needle\n"),
+        shell("echo made > made.txt; cat memories.db"),
+        call("Grep", pattern="needle", path="/memories"),
+        call("Copy", file_path="host.txt", destination="/memories/host.txt"),
+        write("/memories/../escaped.txt", ""),
+        backend=CompositeBackend(FilesystemBackend(), {"/memories/": memories}),
+        tools={"deny": ["Read(/memories/secret.md)"]},
+    )
+    assert "in a secret" not in result.tool_calls[1].output
+    assert result.tool_calls[2].output == "/memories/a.md"
+    assert "outside the backend's root" in result.tool_calls[4].output
+    assert [file.path for file in result.files] == ["made.txt", "/memories/a.md", "/memories/host.txt"]
+    assert b"made.txt" in result.patch
+    assert b"memories" not in result.patch
+
+    (repo / "made.txt").write_text("later\n")
+    with pytest.raises(ConflictError):
+        await result.undo()
+    assert len(memories.files) == 3
+    (repo / "made.txt").write_text("made\n")
+    await result.undo()
+    assert (list(memories.files), (repo / "made.txt").exists()) == (["secret.md"], False)
+
+
+async def test_the_hosts_links_do_not_change_a_verdict(run, repo):
+    (repo / "open").symlink_to("closed")
+    (repo / "shut").symlink_to("free")
+    backend = StateBackend()
+    result = await run(
+        [write(repo / name, "x") for name in ("open", "closed", "shut", "free")],
+        backend=backend,
+        tools={"deny": [f"Edit(/{repo}/closed)", f"Edit(/{repo}/shut)"]},
+    )
+    assert [each.denied for each in result.tool_calls] == [False, True, True, False]
+    assert [f"/{file.path}" for file in result.files] == [f"{repo}/free", f"{repo}/open"]
+    assert not (repo / "free").exists()
+
+
+async def test_a_rooted_folder_follows_no_link_and_keeps_credentials_closed(run, repo, tmp_path, monkeypatch):
+    (root := tmp_path / "root").mkdir()
+    monkeypatch.setenv("KUBECONFIG", str(root / "kube.yaml"))
+    (root / "kube.yaml").write_text("made up")
+    (root / "out").symlink_to(repo)
+    (root / "alias").symlink_to("kube.yaml")
+    result = await run(
+        *[read("out/host.txt"), write("out/new.txt", ""), read("alias"), read("kube.yaml"), call("LS")],
+        backend=FilesystemBackend(root),
+    )
+    got, put, alias, store, listed = (each.output for each in result.tool_calls)
+    assert all("outside the backend's root" in each and str(root) not in each for each in (got, put))
+    assert ("not followed" in alias, "credential store" in store, listed) == (True, True, "alias@\nout@")
+    assert not (repo / "new.txt").exists()
+
+
+async def test_no_undo_of_a_backends_change_reaches_the_host(run, agent, repo):
+    result = await run(write("host.txt", "on the host\n"), shell("true"), backend=StateBackend())
+    assert "cannot run commands" in result.tool_calls[1].output
+    assert await agent.sessions.undo(result.session_id) == []
+    with pytest.raises(CodeAgentError, match="original"):
+        await pickle.loads(pickle.dumps(result)).undo()
+    assert (repo / "host.txt").exists()
+
+
+async def test_a_failed_undo_puts_back_what_it_took(run):
+    class Full(StateBackend):
+        def write(self, path, data, kind=None):
+            if kind and data == b"old":
+                raise OSError("The disk is full.")
+            super().write(path, data, kind)
+
+    backend = Full({"a": "old"})
+    result = await run([write("a", "new"), write("b", "new")], backend=backend)
+    with pytest.raises(CodeAgentError, match="full"):
+        await result.undo()
+    assert backend.files == {"a": b"new", "b": b"new"}
+
+
+async def test_a_long_result_names_no_file_of_the_hosts(run, scripted_model):
+    await run(
+        call("Grep", pattern="x", output_mode="content"),
+        backend=StateBackend({"a": "x is long enough\n" * 200}),
+        vendor={"native": {"max_result_tokens": 100}},
+    )
+    assert "ask for less at once" in scripted_model.ledger[-1].text
+
+
+async def test_a_conversation_and_its_sub_agents_keep_the_backend(agent, scripted_model):
+    backend, agents = StateBackend(), {"aide": {"description": "Helps.", "prompt": "Help."}}
+    delegate = call("Agent", subagent_type="aide", prompt="Write.", description="Write")
+    scripted_model.script(write("a", "1"), say("A."), delegate, write("b", "2"), say("B."), say("C."))
+    async with agent.conversation(backend=backend, agents=agents) as conversation:
+        results = [await conversation.prompt(text) for text in ("One.", "Two.")]
+    assert [[file.path for file in each.files] for each in results] == [["a"], ["b"]]
+    assert backend.files == {"a": b"1", "b": b"2"}
+
+
+async def test_named_environments(run, sandbox, scripted_model):
+    build, test, docs = await sandbox(name="b"), await sandbox(name="t"), StateBackend({"key.pem": "x"})
+    result = await run(
+        shell("echo one > same.txt"),
+        call("Bash", command="echo two > same.txt; pwd", environment="test"),
+        call("Write", file_path="same.txt", content="three\n", environment="docs"),
+        call("Read", file_path=f"{test.folder}/same.txt", environment="test"),
+        call("Grep", pattern=".", path="/docs"),
+        call("Bash", command="rm same.txt", environment="test"),
+        call("Bash", command="true", environment="docs"),
+        call("Read", file_path="/docs/key.pem"),
+        call("Read", file_path="same.txt", environment="prod"),
+        call("Read", file_path="../build/same.txt", environment="docs"),
+        call("Read", file_path="/build/same.txt", environment="docs"),
+        shell("touch x; rm x"),
+        backend={"build": build, "test": test, "docs": docs},
+        tools={"deny": ["test:Bash(rm:*)", "docs:Read(*.pem)"]},
+    )
+    calls = result.tool_calls
+    assert [each.output for each in (calls[1], *calls[3:5])] == [
+        f"{test.folder}\n",
+        "     1\ttwo",
+        "/docs/same.txt",
+    ]
+    assert [each.denied for each in calls[5:]] == [True] * 3 + [False] * 4
+    assert [each.is_error for each in calls[8:]] == [True, True, True, False]
+    assert "use one of build, test, docs" in calls[8].output
+    assert {file.path: file.hunks[0].lines for file in result.files} == {
+        "build/same.txt": ["+one"],
+        "docs/same.txt": ["+three"],
+        "test/same.txt": ["+two"],
+    }
+    [bash] = (tool for tool in scripted_model.ledger[0].body["tools"] if tool["name"] == "Bash")
+    assert bash["parameters"]["properties"]["environment"]["enum"] == ["build", "test"]
+    await result.undo()
+    assert list(docs.files) == ["key.pem"]
+
+
+async def test_the_host_as_an_environment(run, sandbox, repo):
+    result = await run(
+        shell("touch here"),
+        call("Copy", file_path="host.txt", destination="/box/sub/in.txt"),
+        call("Bash", command="cat in.txt", workdir="/box/sub"),
+        call("Copy", file_path="/box/sub/in.txt", destination="back.txt"),
+        backend={"host": FilesystemBackend(), "box": await sandbox()},
+        tools={"deny": ["host:Bash"]},
+    )
+    assert (result.tool_calls[0].denied, result.tool_calls[2].output) == (True, "on the host\n")
+    assert [file.path for file in result.files] == ["back.txt", "/box/sub/in.txt"]
+    assert not (repo / "here").exists()
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda backend: ClaudeCodeAgent(backend=backend),
+        lambda backend: [NativeAgent(backend=backend), CodexAgent()],
+        lambda backend: [CodexAgent(), NativeAgent(backend=backend)],
+    ],
+)
+async def test_a_vendor_adapter_refuses_a_backend(scripted_model, chain):
+    with pytest.raises(UnsupportedError, match="cannot take a backend"):
+        await create_agent(chain(StateBackend())).run("Go.")
+
+
+async def test_what_cannot_hold_is_refused(agent, repo):
+    state = StateBackend()
+    for options in ({"isolation": "worktree"}, {"additional_directories": [repo]}, {"team": True}):
+        with pytest.raises(UnsupportedError, match=next(iter(options))):
+            await agent.run("Go.", backend=state, **options)
+    for message, make in {
+        "must be a backend": lambda: {"backend": StateBackend},
+        "names no environment": lambda: {"backend": {}},
+        "use CompositeBackend": lambda: {"backend": {"/memories/": state}},
+        "two places": lambda: {"backend": {"a": state, "b": state}},
+        "first environment": lambda: {"backend": {"a": state, "b": FilesystemBackend()}},
+        "absolute folder": lambda: {"backend": CompositeBackend(state, {"memories": StateBackend()})},
+        "overlaps": lambda: {"backend": CompositeBackend(FilesystemBackend(), {f"{repo}/m/": state})},
+        "not a folder": lambda: {"backend": FilesystemBackend(repo / "missing")},
+        'did you mean "box"': lambda: {"backend": {"box": state}, "tools": {"deny": ["bux:Edit"]}},
+        "only Bash and": lambda: {"backend": {"box": state}, "tools": {"deny": ["box:WebFetch"]}},
+    }.items():
+        with pytest.raises(ConfigError, match=message):
+            await agent.run("Go.", **make())
+    with pytest.raises(ConfigError, match="differ in backend"):
+        await create_agent([NativeAgent(), NativeAgent(backend=state)]).run("Go.")
+
+
+def test_only_the_hosts_backend_is_imported_by_default():
+    code = "import sys, code_agent.run, code_agent_native; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    ours = {name.rpartition(".")[2] for name in loaded if ".backends." in name or "native.sandbox" in name}
+    assert ours == {"protocol", "folder", "filesystem"}
