@@ -22,6 +22,7 @@ from benchmarks.harness import ROOT, Bench, Row
 GROUPS = (
     *("startup", "warmth", "load", "repo", "tools", "sessions", "native", "scaling", "batch", "isolation"),
     "memory",
+    "backends",
 )
 BENCHMARKS = {
     f"{group}.{function.__name__}": function
