@@ -36,7 +36,7 @@ class ClaudeCodeAgent(Adapter):
 
     name = "claude"
     capabilities = Capabilities(
-        vendor="anthropic", packages=("claude-agent-sdk",), arguments=("binary",), resumes=True
+        vendor="anthropic", packages=("claude-agent-sdk",), arguments=("binary",), resumes=True, moves=True
     )
 
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:

@@ -14,14 +14,14 @@ from claude_agent_sdk import ClaudeSDKClient, ClaudeSDKError
 from code_agent import processes
 from code_agent.adapter import Host, JournalLost, Setup
 from code_agent.errors import TaskError
-from code_agent.faults import model_fault
+from code_agent.faults import LONGEST_PAUSE, model_fault
 from code_agent.images import Image
 from code_agent.versions import Versions
 from code_agent_claude.adapter import LOGIN
 from code_agent_claude.calls import CallQueue
 from code_agent_claude.gate import Gate, block
 from code_agent_claude.journal import Journal
-from code_agent_claude.launch import LONGEST_PAUSE_MS, environment, home_folder, prepare
+from code_agent_claude.launch import environment, home_folder, prepare
 from code_agent_claude.process import Process
 from code_agent_claude.stream import Stream, failure
 
@@ -191,7 +191,7 @@ class Conversation:
         error = model_fault(status, said or ("no message" if status else "the connection broke off"))
         # Claude Code repeats a 401 too, which helps only a login, and only once.
         refreshing = status == 401 and self._can_refresh and self._attempt == 1
-        if not (error.retryable or refreshing) or frame["retry_delay_ms"] > LONGEST_PAUSE_MS:
+        if not (error.retryable or refreshing) or frame["retry_delay_ms"] > LONGEST_PAUSE * 1000:
             raise error
         self._stream.retry(error)
 

@@ -13,7 +13,7 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 from code_agent.adapter import Setup
 from code_agent.errors import TaskError
-from code_agent.faults import MAX_RETRIES
+from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES
 from code_agent.processes import MARKER
 from code_agent_claude.adapter import BEARER, LOGIN, login_folder
 from code_agent_claude.journal import PROJECT
@@ -22,8 +22,6 @@ SERVER = "code_agent"
 """The in-process MCP server that lends tools."""
 FOREVER = 2_000_000
 """Seconds. Its milliseconds still fit a JavaScript timer."""
-LONGEST_PAUSE_MS = 60_000
-"""A server that asks for a longer wait is not waited for."""
 
 _LAUNCHER = "repo-launcher"
 _BUDGETS = {"low": 2_000, "medium": 10_000, "high": 31_999}
@@ -65,7 +63,7 @@ _FIXED = {
     # Otherwise it gives up on a 529 after two retries. The connection counts them, and bounds each wait.
     "CLAUDE_CODE_RETRY_WATCHDOG": "1",
     "CLAUDE_CODE_RETRY_WATCHDOG_SCOPE": "capacity",
-    "CLAUDE_CODE_RETRY_WATCHDOG_MAX_WAIT_MS": str(MAX_RETRIES * LONGEST_PAUSE_MS),
+    "CLAUDE_CODE_RETRY_WATCHDOG_MAX_WAIT_MS": str(MAX_RETRIES * LONGEST_PAUSE * 1000),
     # After a 400 it would send the very same request once more.
     "CLAUDE_CODE_DISABLE_REPLAYED_THINKING_PROBE": "1",
     # Whether a silent server has stalled is for the core's stall_timeout to say.

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Coroutine
@@ -14,7 +15,7 @@ from typing import Any
 
 from code_agent import processes
 from code_agent.errors import TaskError
-from code_agent.faults import crash
+from code_agent.faults import LONGEST_PAUSE, crash
 from code_agent.versions import Versions
 from code_agent_codex import bundled, patcher, seed, settings
 from code_agent_codex.endpoint import Endpoint
@@ -24,7 +25,10 @@ Inbox = Callable[[Json | TaskError], None]
 """Takes a thread's messages, or the error that ended the server. It must not wait."""
 
 VERSIONS = Versions("Codex", oldest="0.169.0", below="0.174.0")
+LONG_WAIT = "code_agent/longWait"
+"""A notification of our own, to every thread: that turn's retry is too far off."""
 
+_WAIT = re.compile(r" in (\d+)(?:\.\d+)?s\).*? turn_id=(\S+).*?_error=(.*)")
 _STARTS_IN_FLIGHT = 16
 _START_TIMEOUT = 60
 _OVERLOADED = -32001
@@ -196,8 +200,8 @@ class Server:
                 for hook in listed
                 if hook.get("server") == settings.GATE
             }
-            if not self.hooks:
-                raise LookupError("it does not load our hooks")
+            if len(self.hooks) != 2:
+                raise LookupError("it does not load both of our hooks")
             if self.binary != bundled.codex():
                 self.executable = await asyncio.to_thread(patcher.executable, self.binary, pid)
             if databases:
@@ -225,7 +229,12 @@ class Server:
         return text
 
     def _tell(self, line: str) -> None:
-        """A line that names no thread goes to all."""
+        """A line that names no thread goes to all, but for one that quotes a task's failed request."""
+        if settings.RETRY_LOG in line:
+            if (wait := _WAIT.search(line)) and int(wait[1]) > LONGEST_PAUSE:
+                for inbox in self.inboxes.values():
+                    inbox({"method": LONG_WAIT, "params": {"turnId": wait[2], "said": wait[3]}})
+            return
         named = [listener for listener, thread in self.listeners.items() if thread and thread in line]
         for listener in named or self.listeners:
             listener(line)

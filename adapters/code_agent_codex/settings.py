@@ -15,6 +15,7 @@ Json = dict[str, Any]
 
 GATE = "code_agent_gate"
 """The MCP server that Codex's hooks call."""
+RETRY_LOG = "codex_core::responses_retry"
 _PROVIDER = "code_agent"
 _FOR_EVER = 30 * 24 * 3600  # seconds; the core times approvals out
 
@@ -82,6 +83,8 @@ def environment(host: Mapping[str, str], home: Path, *, trust_repo: bool) -> dic
     if not trust_repo:
         # Codex runs `git status` outside any sandbox, and that would run the repo's filters.
         env["GIT_DIR"] = os.devnull
+    # Only the log says how long Codex will wait before a retry, and it would wait for hours.
+    env["RUST_LOG"] = f"error,{RETRY_LOG}=warn"
     # A proxy would otherwise be sent the hooks' calls.
     direct = ",".join(filter(None, [host.get("NO_PROXY") or host.get("no_proxy"), "127.0.0.1"]))
     return env | {"CODEX_HOME": str(home), "NO_PROXY": direct, "no_proxy": direct, "NO_COLOR": "1"}

@@ -53,6 +53,12 @@ def fault(error: Json) -> TaskError:
     return TaskError(classified.code, classified.message.replace(f" with HTTP {status}", "", 1))
 
 
+def long_wait(said: str) -> TaskError:
+    """The error for a request whose retry is not waited for, from the words of Codex's log."""
+    status = re.search(r"status:? (\d{3})", said)
+    return model_fault(int(status[1]) if status else 429, said)
+
+
 class Stream:
     def __init__(self, host: Host, gate: Gate, calls: Calls, model: str) -> None:
         self._host = host

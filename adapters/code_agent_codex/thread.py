@@ -15,9 +15,9 @@ from code_agent_codex import lending, settings
 from code_agent_codex.calls import Calls
 from code_agent_codex.gate import Gate
 from code_agent_codex.journal import NOTED, Journal
-from code_agent_codex.server import Server
+from code_agent_codex.server import LONG_WAIT, Server
 from code_agent_codex.settings import Json
-from code_agent_codex.stream import Stream, fault
+from code_agent_codex.stream import Stream, fault, long_wait
 
 _log = logging.getLogger("code_agent.codex")
 _REPO_FILES = ("config.toml", "hooks.json")
@@ -127,7 +127,7 @@ class Thread:
         params: Json = {"threadId": self._id, "input": parts}
         self._stream.unanswered = False
         self._turn = self._server.errand(self._request("turn/start", params))
-        await asyncio.shield(self._turn)
+        turn = (await asyncio.shield(self._turn))["turn"]["id"]
         queue, stream = self._queue, self._stream
         while True:
             while not queue:
@@ -144,6 +144,8 @@ class Thread:
                 continue
             if method == "turn/completed":
                 break
+            if method == LONG_WAIT and params["turnId"] == turn:
+                raise long_wait(params["said"])
             if "id" in message:
                 await self._asked(message)
             elif method in ("hook/started", "hook/completed"):
@@ -194,7 +196,7 @@ class Thread:
             self._server.endpoint.remove(self._url)
 
     def _receive(self, message: Json | TaskError) -> None:
-        if isinstance(message, dict):
+        if isinstance(message, dict) and message["method"] != LONG_WAIT:
             self._trace("<-", message)
             method = message["method"]
             self._prompted = self._prompted or method == "turn/started"

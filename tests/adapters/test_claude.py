@@ -370,12 +370,6 @@ async def test_unknown_messages_are_ignored_and_unknown_requests_answered(run, t
     assert '"request_id": "odd"' in (tmp_path / "in").read_text()
 
 
-async def test_a_server_that_asks_for_a_long_wait_is_not_waited_for(run, scripted_model):
-    done = await run(fail(429, "Come back in an hour.", retry_after=3600))
-    assert (done.error.code, len(scripted_model.ledger)) == ("rate_limit", 1)
-    assert "Come back in an hour" in done.error.message
-
-
 def with_tools(path, tools):
     """The real binary, with a later flag that overrides the empty list of its own tools."""
     return program(path, f'exec {ClaudeCodeAgent()._program()} "$@" --tools {tools}')

@@ -434,3 +434,12 @@ async def test_a_crash_shows_no_other_tasks_key(scripted_model, tmp_path):
             if event.type == "token":
                 servers()[0].kill()
         assert "ends:\n[key]" in (await task.wait()).error.message
+
+
+async def test_a_binary_that_drops_the_hook_before_calls_never_gets_the_prompt(scripted_model, tmp_path):
+    keep = 'for each; do shift; case $each in *hooks.PreToolUse*) ;; *) set -- "$@" "$each" ;; esac; done'
+    (launcher := tmp_path / "launcher").write_text(f'#!/bin/sh\n{keep}\nexec {bundled.codex()} "$@"\n')
+    launcher.chmod(0o755)
+    async with create_agent(CodexAgent(binary=launcher), repo_path=tmp_path) as agent:
+        result = await (await agent.run("Go")).wait()
+    assert ("both of our hooks" in result.error.message, scripted_model.ledger) == (True, [])

@@ -102,6 +102,10 @@ class TestFaults:
         (retrying,) = (each for each in rig.of("status") if each.phase == "retrying")
         assert rig.of("token")[0].time - retrying.time > 0.9
 
+    async def test_a_wait_of_an_hour_is_not(self, rig: Rig) -> None:
+        result = await rig.finish(await rig.start(fail(429, retry_after=3600)))
+        assert result.error and (result.error.code, len(rig.model.ledger)) == ("rate_limit", 1)
+
     async def test_a_dropped_stream_is_retried_and_its_text_abandoned(self, rig: Rig) -> None:
         steps: list[Any] = [[say("Half a sen"), stall(0.1), drop()], say("A whole sentence.")]
         result = await rig.finish(await rig.start(*steps))
