@@ -152,6 +152,8 @@ class Step:
     output_tokens: int
     cached_input_tokens: int = 0
     cache_write_tokens: int = 0
+    hour_cache_write_tokens: int = 0
+    """Those among them that are kept for an hour, which costs more."""
     billed: bool = True
     """False if the server reported no usage, so that the cost is unknown."""
     call_ids: Sequence[str] = ()
