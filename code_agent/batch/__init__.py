@@ -18,9 +18,11 @@ from code_agent.batch.folder import OutputFolder, Spending
 from code_agent.batch.lines import Levels, Line, Tasks, checked_lines
 from code_agent.callbacks import invoke
 from code_agent.errors import CodeAgentError, ConfigError, TaskError
-from code_agent.meter import Meter, load_prices
+from code_agent.fleet.agent import FleetAgent
+from code_agent.fleet.request import check_defaults
+from code_agent.meter import load_prices
 from code_agent.options import parse_options
-from code_agent.result import Result
+from code_agent.result import Result, Usage
 from code_agent.task import Task
 
 log = logging.getLogger("code_agent")
@@ -96,12 +98,19 @@ async def opened(
             raise ConfigError(f"{name} must be a whole number from 1.")
     if usd is not None and not (type(usd) in (int, float) and 0 < usd < math.inf):
         raise ConfigError("budget_usd must be a number above 0.")
-    parse_options(options)  # a bad one is no line's fault
-    chosen = any("isolation" in each.options.model_fields_set for each in agent.standing())
-    levels = [{} if chosen else {"isolation": "worktree"}, options]
+    kind: type[Batch] = Batch
+    levels = [options]
+    if isinstance(agent, FleetAgent):
+        from code_agent.batch.remote import FleetBatch
+
+        kind = FleetBatch
+        await asyncio.to_thread(check_defaults, None, levels)
+    else:
+        parse_options(options)  # a bad one is no line's fault
+        if not any("isolation" in each.options.model_fields_set for each in agent.standing()):
+            levels.insert(0, {"isolation": "worktree"})
     # As a cost limit, the budget has a model without a price refused now.
     lines = await checked_lines(agent, tasks, [{"max_cost_usd": usd}, *levels])
-    await asyncio.to_thread(load_prices)
     folder, held = OutputFolder(Path(out).expanduser().absolute()), ExitStack()
     # One thread keeps the writes in order, and lets go of the folder only after the last of them.
     disk, loop = ThreadPoolExecutor(1, "code-agent-batch"), asyncio.get_running_loop()
@@ -111,7 +120,9 @@ async def opened(
             raise ConfigError(
                 f"The cost of an earlier run in {folder.path} is unknown; give the budget in tokens."
             )
-        yield Batch(agent, lines, levels, folder, disk, concurrency, usd, tokens)
+        batch = kind(agent, lines, levels, folder, disk, concurrency, usd, tokens)
+        await batch.prepare()
+        yield batch
     finally:
         closing = loop.run_in_executor(disk, held.close)
         disk.shutdown(wait=False)
@@ -138,7 +149,10 @@ class Batch:
         self._settled = folder.spent
         self._fault: OSError | None = None
         self.cancelled = False
-        self.running: dict[Task, Meter] = {}
+        self.running: dict[Task, Callable[[], Usage]] = {}
+
+    async def prepare(self) -> None:
+        await asyncio.to_thread(load_prices)
 
     def summary(self) -> BatchSummary:
         spent = self._spent()
@@ -172,12 +186,11 @@ class Batch:
         """Start no more tasks, and cancel the running ones. `run` returns once their results are saved."""
         self.cancelled = True
         for task in self.running:
-            if task._run:
-                task._run.stop()
+            task._stop()
 
     async def _work(self, lines: Iterator[Line], on_result: Callable[[Record], Any] | None) -> None:
         for line in lines:
-            if self.cancelled or self._agent._closes != self._closes or self._exhausted():
+            if self.cancelled or self._agent._closes != self._closes or not self._may_start(line):
                 return
             record, patch = await self._attempt(line)
             if not await self._save(self._folder.add, record, patch):
@@ -190,26 +203,39 @@ class Batch:
                 except Exception:
                     log.exception("on_result raised; the batch goes on.")
 
+    def _may_start(self, line: Line) -> bool:
+        return not self._exhausted()
+
+    async def _start(self, line: Line) -> Task:
+        task = await self._agent._start(line.prompt, [*self._levels, line.options], self._agent.sessions)
+        if task._run:
+            self.running[task], task._run.limits.budget = task._run.meter.usage, self._exhausted
+        return task
+
     async def _attempt(self, line: Line) -> tuple[Record, bytes | None]:
         try:
-            task = await self._agent._start(line.prompt, [*self._levels, line.options], self._agent.sessions)
+            task = await self._start(line)
         except Exception as error:  # what was checked has changed since, such as a folder that is gone
             code = "bad_request" if isinstance(error, CodeAgentError) else "internal"
-            return _record(line) | {"error": {"code": code, "message": str(error)}}, None
-        if task._run:
-            self.running[task], task._run.limits.budget = task._run.meter, self._exhausted
-            if self.cancelled:
-                task._run.stop()
+            return self._record(line, None) | {"error": {"code": code, "message": str(error)}}, None
+        if self.cancelled:
+            task._stop()
         async for event in task.stream:
             # After each reply, so that a kill loses no more than the requests in flight.
             if event.type == "metric" and event.name == "output_tokens":
-                await self._save(self._folder.note, self._spent())
+                await self._note()
         result = await task.wait()
         self.running.pop(task, None)
-        self._settled += Spending(result.usage.total_tokens, result.usage.cost_usd)
+        self._settled += Spending.of(result.usage)
         self._agent._forget(task)
+        await self._note()
+        return self._record(line, result), result.patch
+
+    async def _note(self) -> None:
         await self._save(self._folder.note, self._spent())
-        return _record(line) | _outcome(result), result.patch
+
+    def _record(self, line: Line, result: Result | None) -> Record:
+        return _record(line) | (_outcome(result) if result else {})
 
     async def _save(self, write: Callable[..., None], *arguments: Any) -> bool:
         try:
@@ -221,8 +247,7 @@ class Batch:
         return True
 
     def _spent(self) -> Spending:
-        usages = (meter.usage() for meter in self.running.values())
-        return sum((Spending(each.total_tokens, each.cost_usd) for each in usages), self._settled)
+        return sum((Spending.of(usage()) for usage in self.running.values()), self._settled)
 
     def _exhausted(self) -> TaskError | None:
         if not (self._usd or self._tokens):

@@ -4,13 +4,14 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from code_agent.errors import ConfigError
+from code_agent.result import Usage
 
 _LOCK = ".code-agent-batch"
 
@@ -20,6 +21,10 @@ class Spending:
     tokens: int = 0
     cost_usd: float | None = 0.0
     """None once any price was unknown."""
+
+    @staticmethod
+    def of(usage: Usage) -> "Spending":
+        return Spending(usage.total_tokens, usage.cost_usd)
 
     def __add__(self, other: "Spending") -> "Spending":
         cost = None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd
@@ -33,6 +38,8 @@ class OutputFolder:
         """The keys of the lines that earlier runs finished."""
         self.spent = Spending()
         """By earlier runs."""
+        self.running: dict[str, tuple[str, Spending]] = {}
+        """By a line's key, the task that a killed run left on a fleet, and its part of `spent`."""
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -70,8 +77,9 @@ class OutputFolder:
                 file.truncate(size)  # or the next line would be joined to half of this one
                 raise
 
-    def note(self, spent: Spending) -> None:
-        _replace(self.path / "spent.json", json.dumps(asdict(spent)).encode() + b"\n")
+    def note(self, spent: Spending, running: Mapping[str, tuple[str, Spending]] | None = None) -> None:
+        content = asdict(spent) | ({"running": running} if running else {})
+        _replace(self.path / "spent.json", json.dumps(content, default=asdict).encode() + b"\n")
 
     def _read_results(self) -> None:
         with self.results.open("a+b") as file:
@@ -93,7 +101,10 @@ class OutputFolder:
     def _read_spending(self) -> None:
         if (path := self.path / "spent.json").exists():
             try:
-                self.spent = Spending() + Spending(**json.loads(path.read_bytes()))
+                content = {**json.loads(path.read_bytes())}
+                running = {**content.pop("running", {})}
+                self.running = {key: (id, Spending(**part)) for key, (id, part) in running.items()}
+                self.spent = Spending() + Spending(**content)
             except (ValueError, TypeError):
                 raise ConfigError(f"{path} is damaged; delete it to count the budget from zero.") from None
 

@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 from code_agent.agent import Agent
 from code_agent.config_file import FORMATS
 from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.fleet.agent import FleetAgent
 
 if TYPE_CHECKING:
     from code_agent.plan import Plan
@@ -37,6 +38,8 @@ class Line:
     """What a rerun knows it by: its content and its folder, but not its place in the file."""
     prompt: Any
     options: dict[str, Any]
+    place: list[Any]
+    """Its folder, or on a fleet its URL and ref."""
 
 
 async def checked_lines(agent: Agent, tasks: Tasks, levels: Levels) -> list[Line]:
@@ -84,12 +87,21 @@ class _Checker:
                 raise ConfigError('The "id" must be text or a whole number, and not empty.')
             if (earlier := self._ids.setdefault(id, number)) != number:
                 raise ConfigError(f"Line {earlier} has the id {id!r} already.")
-        plan = await asyncio.to_thread(self._agent._plan, prompt, [*self._levels, options])
-        await self._check_session(number, plan)
-        digest = await asyncio.to_thread(_digest, [id, prompt, options, str(plan.repo_path)])
+        place = await self._place(number, prompt, [*self._levels, options])
+        digest = await asyncio.to_thread(_digest, [id, prompt, options, *place])
         self._alike[digest] += 1
         repeat = f"-{self._alike[digest]}" if self._alike[digest] > 1 else ""
-        return Line(number, id or digest[:8] + repeat, digest + repeat, prompt, options)
+        return Line(number, id or digest[:8] + repeat, digest + repeat, prompt, options, place)
+
+    async def _place(self, number: int, prompt: Any, levels: Levels) -> list[Any]:
+        """Where the line would run, once it has passed the checks that can be made here."""
+        agent = self._agent
+        if isinstance(agent, FleetAgent):
+            request, _ = await asyncio.to_thread(agent._request, prompt, [agent._defaults, *levels])
+            return [request["repo_url"], request["ref"]]
+        plan = await asyncio.to_thread(agent._plan, prompt, levels)
+        await self._check_session(number, plan)
+        return [str(plan.repo_path)]
 
     async def _check_session(self, number: int, plan: "Plan") -> None:
         options = plan.options

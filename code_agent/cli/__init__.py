@@ -21,6 +21,8 @@ _COMMANDS = {
     "chat": "talk with an agent over several turns",
     "batch": "run a file of tasks, and keep a result and a patch for each",
     "race": "give one task to several agents, and apply the best result",
+    "worker": "run the tasks of a fleet, through Temporal",
+    "attach": "follow or cancel a task on a fleet, and get its patch",
     "apply": "bring an isolated task's change to its folder",
     "undo": "take back the latest task's change",
     "sessions": "list, read and delete sessions",

@@ -30,6 +30,8 @@ _WORDING = {
     "give it to the agent.": "put it beside the list of adapters in the config file.",
     "or fork it.": "or resume it with --fork.",
     "so max_cost_usd cannot hold; use max_total_tokens": "so a cost limit cannot hold; use --max-tokens",
+    "pass repo_url.": "pass --repo URL, or give a batch's line a repo_url.",
+    "or pass ref.": "or pass --ref.",
     "Unknown permission_mode ": "Unknown mode ",
     " in tools.allow": " in --allow or tools.allow",
     " in tools.deny": " in --deny or tools.deny",

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import termios
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -29,16 +30,21 @@ class Approver:
 
     def __init__(self) -> None:
         self._screen = Screen(sys.stderr)
-        self._waiting: asyncio.Queue[tuple[ApprovalRequest, asyncio.Future[Allow | Deny]]] = asyncio.Queue()
+        self._waiting: deque[tuple[ApprovalRequest, asyncio.Future[Allow | Deny]]] = deque()
+        self.asked = asyncio.Event()
+        """Set while a question waits to be put."""
 
     async def approve(self, request: ApprovalRequest) -> Allow | Deny:
         answer: asyncio.Future[Allow | Deny] = asyncio.get_running_loop().create_future()
-        self._waiting.put_nowait((request, answer))
+        self._waiting.append((request, answer))
+        self.asked.set()
         return await answer
 
     async def ask(self) -> None:
         """Put the next question. Returns once it is answered, has timed out or was cancelled."""
-        request, answer = await self._waiting.get()
+        request, answer = self._waiting.popleft()
+        if not self._waiting:
+            self.asked.clear()
         if answer.done():
             return
         await asyncio.to_thread(self._screen.show, _describe(request))

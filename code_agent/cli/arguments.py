@@ -29,6 +29,12 @@ def amount(value: str) -> float:
     raise ArgumentTypeError(f"{value!r} is not a number above 0")
 
 
+def seconds(value: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,8}(\.[0-9]+)?", value):
+        raise ArgumentTypeError(f"{value!r} is not a number of seconds")
+    return float(value)
+
+
 def age(value: str) -> float:
     """In seconds. The unit is required, since `30` may be meant as days."""
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", value)):

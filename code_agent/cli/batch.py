@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from code_agent.cli import exits
+from code_agent.cli import exits, remote
 from code_agent.cli.arguments import amount, count, filled
-from code_agent.cli.run import add_flags, rules_and_folders, settings
+from code_agent.cli.run import add_flags, fleet_options, rules_and_folders, settings
 from code_agent.cli.screen import note
 
 
@@ -27,18 +27,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     schema = "a JSON Schema for each task's output"
     group.add_argument("--output-schema", metavar="FILE", type=filled, help=schema)
     add_flags(parser, "--isolation", "--json", "--output-schema", "--image", "--resume", "--fork")
+    remote.add_task_flags(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     import asyncio
 
+    from code_agent.agent import Agent
     from code_agent.batch import CONCURRENCY, opened
     from code_agent.cli.batch_progress import closing_line, follow
     from code_agent.cli.choice import choose, standing
 
-    config, adapter, given = settings(args)
-    agent = choose(config, adapter, **given)
-    options = rules_and_folders(args, standing(agent))
+    agent: Agent
+    if remote.wanted(args):
+        agent, options = remote.fleet_agent(args, fleet_options(args)), {}
+    else:
+        config, adapter, given = settings(args)
+        agent = choose(config, adapter, **given)
+        options = rules_and_folders(args, standing(agent))
     file = Path(args.file)
     out = args.out or file.parent / f"{file.name.removesuffix('.jsonl')}.out"
     limits = args.concurrency or CONCURRENCY, args.budget, args.budget_tokens

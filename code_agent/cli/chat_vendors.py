@@ -44,7 +44,7 @@ class Vendors:
     def make(self, name: str, model: str | None) -> Agent:
         """It blocks. Raises ConfigError."""
         model = model or (self._given.get("model") if name == self.first.adapter.name else None)
-        return create_agent(self._content, **{**self._given, "adapter": name, "model": model})
+        return create_agent(self._content, temporal=False, **{**self._given, "adapter": name, "model": model})
 
 
 def title(agent: Agent) -> str:

@@ -26,10 +26,10 @@ def show_log() -> None:
 
 
 def choose(config: Path | None, adapter: str | None, **defaults: Any) -> Agent:
-    """With no `config`, no file is read."""
+    """With no `config`, no file is read. Its tasks run here, whatever fleet the file names."""
     if adapter:
         adapter_class(adapter)  # a misspelt name is not the file's fault
-    return create_agent(config or {}, adapter=adapter, **defaults)
+    return create_agent(config or {}, adapter=adapter, temporal=False, **defaults)
 
 
 def names_an_adapter(config: Path | None) -> bool:

@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from code_agent.cli import exits
+from code_agent.cli import exits, remote
 from code_agent.cli.arguments import amount, count, filled
 from code_agent.cli.screen import Screen, escaped, note
 from code_agent.errors import ConfigError
 
 if TYPE_CHECKING:
     from code_agent.agent import Agent
+    from code_agent.fleet.task import FleetTask
     from code_agent.levels import Merged
     from code_agent.prompts import Prompt
     from code_agent.result import Result
@@ -44,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit codes: 0 completed, 1 failed, 2 bad usage or config, 130 interrupted."
     parser.add_argument("prompt", metavar="PROMPT", help="what to do; - reads it from standard input")
     add_flags(parser)
+    fleet = remote.add_task_flags(parser)
+    remote.add_patch_flag(fleet)
+    fleet.add_argument(
+        "--detach", action="store_true", default=None, help="print the task's id, and leave it"
+    )
 
 
 def add_flags(parser: argparse.ArgumentParser, *without: str) -> None:
@@ -101,6 +107,8 @@ def main(args: argparse.Namespace) -> int:
     from code_agent.cli.watch import watch
     from code_agent.options import ToolRules
 
+    if remote.wanted(args):
+        return _on_a_fleet(args)
     agent = _agent(args)
     merged = standing(agent)
     configured, written = merged.options, written_rules(merged)
@@ -140,6 +148,53 @@ def main(args: argparse.Namespace) -> int:
     return {"completed": exits.DONE, "failed": exits.FAILED, "cancelled": exits.INTERRUPTED}[result.status]
 
 
+def _on_a_fleet(args: argparse.Namespace) -> int:
+    import asyncio
+    from functools import partial
+
+    if args.detach and (args.patch or args.json):
+        raise ConfigError(
+            "--detach prints only the task's id; give --patch and --json to `code-agent attach`."
+        )
+    agent, prompt = remote.fleet_agent(args, fleet_options(args)), read_prompt(args)
+
+    async def start(prompt: "Prompt", **options: Any) -> "FleetTask":
+        return await agent._start(prompt, [options], agent.sessions)
+
+    async def leave() -> str:
+        async with agent:
+            task = await start(prompt)
+            await task.detach()
+            return task.id
+
+    if not args.detach:
+        answers = bool(args.output_schema) or bool(
+            {"output_schema", "outputSchema"} & remote.written(args).keys()
+        )
+        return remote.show(args, agent, partial(start, prompt), answers)
+    Screen(sys.stdout, colour=False).line(task_id := asyncio.run(leave()))
+    note(f"To follow it: {remote.attach_command(args, task_id)}")
+    return exits.DONE
+
+
+def fleet_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags as the options of a task on a fleet."""
+    rules = {kind: value for kind in _RULES if (value := getattr(args, kind))}
+    if args.auto_approve and isinstance(written := remote.written(args).get("tools"), dict):
+        from code_agent.options import ToolRules, parse_options
+
+        earlier = parse_options({"tools": written}).tools or ToolRules()
+        rules["auto_approve"] = [*earlier.auto_approve, *args.auto_approve]
+    return _flags(args) | {"tools": rules or None}
+
+
+def _flags(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    if args.output_schema:
+        given["output_schema"] = _schema(args.output_schema)
+    return given
+
+
 def rules_and_folders(args: argparse.Namespace, merged: "Merged") -> dict[str, Any]:
     """The run options for the flags that add to the config file's lists."""
     from code_agent.cli.choice import written_rules
@@ -168,10 +223,7 @@ def settings(args: argparse.Namespace) -> tuple[Path | None, str | None, dict[st
         raise ConfigError("--fork needs --resume, with the session to branch from.")
     if args.no_store and args.resume:
         raise ConfigError("--resume needs the store; drop --no-store. --fork leaves the session as it is.")
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    if args.output_schema:
-        given["output_schema"] = _schema(args.output_schema)
-    parse_options(given)  # a bad flag is not the file's fault
+    parse_options(given := _flags(args))  # a bad flag is not the file's fault
     config, adapter = Path(args.config) if args.config else user_config(), args.adapter
     if args.resume:
         from code_agent.cli.stored import find, with_sessions

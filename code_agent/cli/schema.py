@@ -70,6 +70,11 @@ def _config() -> dict[str, Any]:
     entry = _either(text, _ref("Adapter"))
     chain = {"type": "array", "minItems": 1, "items": entry}
     whole = {"adapter": _either(text, chain), "max_concurrency": {"type": "integer", "minimum": 1}}
+    temporal = dict.fromkeys(("address", "namespace", "task_queue", "profile", "api_key", "storage"), text)
+    temporal |= {"tls": {"type": "boolean"}, "heartbeat_timeout": {"type": "number"}}
+    temporal |= {"attempts": {"type": "integer"}}
+    sections["Temporal"] = {"type": "object", "additionalProperties": False, "properties": temporal}
+    whole |= {"temporal": _either(text, {"type": "boolean"}, _ref("Temporal")), "repo_url": text, "ref": text}
     closed = {"type": "object", "additionalProperties": False}
     sections["Adapter"] = {**closed, "properties": fields, "required": ["adapter"]}
     sections["Agent"] = {**closed, "properties": {**fields, **whole, "store": {"type": "null"}}}

@@ -47,15 +47,33 @@ async def follow(task: Task, screen: Screen, render: Render, approver: Approver 
     def show(events: list[Event]) -> None:
         screen.show(span for event in events for span in render(event))
 
-    seen = 0
-    while await task.stream.beyond(seen):
-        batch, question = [], False
-        for event in task.stream.events[seen : seen + 5000]:
+    # A worker answers some questions itself, so a status that announces one may be followed by none.
+    events, seen, announced = task.stream.events, 0, 0
+    while await (_news(task, seen, approver) if announced and approver else task.stream.beyond(seen)):
+        batch = []
+        for event in events[seen : seen + 5000]:
             batch.append(event)
-            if question := event.type == "status" and event.phase == "awaiting_approval":
+            if _announces(event):
+                announced += 1
                 break
         seen += len(batch)
         # In a thread, so that a slow reader holds up neither the task nor Ctrl-C.
         await asyncio.to_thread(show, batch)
-        if question and approver:
+        if announced and approver and approver.asked.is_set() and not any(map(_announces, events[seen:])):
+            announced -= 1
             await approver.ask()
+
+
+def _announces(event: Event) -> bool:
+    return event.type == "status" and event.phase == "awaiting_approval"
+
+
+async def _news(task: Task, seen: int, approver: Approver) -> bool:
+    """Wait for an event or a question. False once the task has ended."""
+    more, asked = asyncio.create_task(task.stream.beyond(seen)), asyncio.create_task(approver.asked.wait())
+    try:
+        await asyncio.wait([more, asked], return_when=asyncio.FIRST_COMPLETED)
+        return more.result() if more.done() else True
+    finally:
+        more.cancel()
+        asked.cancel()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,12 +38,21 @@ LIMITS = {
     *("timeout", "stall_timeout", "approval_timeout", "check_timeout"),
 }
 """No higher than in the worker's config."""
-SWITCHES = {"network", "private_addresses", "sandbox", "trust_repo", "debug", "trace_content"}
+SWITCHES = {
+    "network",
+    "private_addresses",
+    "sandbox",
+    "trust_repo",
+    "debug",
+    "trace_content",
+    "memory",
+    "team",
+}
 """At their default, or as in the worker's config."""
 EXAMINED = {"permission_mode", "tools", "env", "check", "model", "agents", "vendor", "mcp", "custom_tools"}
 WORKERS = {
     *("repo_path", "additional_directories", "include_ignored", "resume", "fork", "session_id"),
-    *("api_key", "auth", "base_url", "memory", "team", "backend", "environments", *CALLBACKS),
+    *("api_key", "auth", "base_url", "backend", *CALLBACKS),
 }
 """Only the worker sets these."""
 
@@ -78,21 +88,27 @@ class Ceiling:
         mode: Mode = "auto",
         config: Any = None,
         *,
+        adapter: str | None = None,
         tools: Sequence[Callable[..., Any] | Tool] = (),
         mcp: Any = None,
         repos: Sequence[str] = (),
         variables: Sequence[str] = (),
         hidden: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        """`config` is what `create_agent` takes, and holds for every task.
+        """`config` is what `create_agent` takes, and holds for every task. `adapter` is the usual one.
 
         A task may choose among `tools` and the servers in `mcp` by name, clone the URLs under `repos`, and
         set `variables` in its `env`. It cannot read the paths in `hidden`.
         """
         if mode not in MODES:
             raise unknown("ceiling", str(mode), MODES)
+        for start in repos:
+            if not re.match(r"/|(https?|ssh|git|file)://.|[\w.@-]+:(?!/)", start):
+                raise ConfigError(
+                    f'"{start}" in repos must be the start of a git URL, such as https://host/team.'
+                )
         self.mode, self.repos, self._variables = mode, list(repos), set(variables)
-        self._config, self._agents = config, dict[str | None, Agent]()
+        self._config, self._usual, self._agents = config, adapter, dict[str | None, Agent]()
         self._tools = {tool.name: tool for tool in map(as_tool, tools)}
         if len(self._tools) < len(tools):
             raise ConfigError("Two of the worker's tools have one name; rename one with @tool(name=...).")
@@ -138,22 +154,37 @@ class Ceiling:
         last = self._last_word(wanted[0].options, on_approval) | {"repo_path": folder}
         return Admitted(request.parts(), list(adapters), [*levels, last])
 
+    def rehearse(self) -> None:
+        """Raise what every task would fail with, such as a missing key or sandbox. It blocks."""
+        agent = self._agent(None)
+        with tempfile.TemporaryDirectory() as folder:
+            own = {"repo_path": folder, "permission_mode": "strict" if self.mode == "strict" else None}
+            agent._plan("-", [own, self._last_word(agent.standing()[0].options, None)])
+
     def _agent(self, name: str | None) -> Agent:
         """The worker's config with that adapter. Its tasks share the adapter's processes."""
         if name not in self._agents:
-            self._agents[name] = self._new_agent(name)
+            self._agents[name] = self._new_agent(self._usual if name is None else name)
         return self._agents[name]
 
     def _new_agent(self, name: str | None) -> Agent:
         if name is None:
-            return create_agent(self._config, store=None)
+            return create_agent(self._config, store=None, temporal=False)
         if name not in adapter_names():  # or it could be the path of a config file
             raise unknown("adapter", name, adapter_names(), "the request")
         if isinstance(self._config, str) and self._config in adapter_names():
             return create_agent(name, store=None)
-        if isinstance(self._config, Adapter):
-            return create_agent([self._config], adapter=name, store=None)
-        return create_agent(self._config, adapter=name, store=None)
+        config = [self._config] if isinstance(self._config, Adapter) else self._config
+        agent = create_agent(config, adapter=name, store=None, temporal=False)
+        if (key := agent.standing()[0].options.api_key) and (usual := self._agents.get(None)):
+            owners = [
+                it.name
+                for it, own in zip(usual.adapters, usual.standing(), strict=True)
+                if own.options.api_key == key
+            ]
+            if owners and name not in owners:
+                raise self._above("adapter", f"the worker's api_key is for {owners[0]}")
+        return agent
 
     def _base(self, agent: Agent) -> list[dict[str, Any]]:
         """The config as levels. What it says for one of its adapters binds a task on another one too."""
@@ -243,13 +274,17 @@ class Ceiling:
 
     def _last_word(self, options: Options, caller: Approver | None) -> dict[str, Any]:
         env = {name: "" for name in os.environ if _OWN_VARIABLES.fullmatch(name)}
-        level: dict[str, Any] = {}
+        # Every tool is there, or a rule of the config's that names one would be taken for a misspelling.
+        level: dict[str, Any] = {"custom_tools": list(self._tools.values())}
+        deny = [name for name, tool in self._tools.items() if tool not in options.custom_tools]
+        if options.check:
+            level["isolation"] = "worktree"
         if options.permission_mode != "permissive" and options.sandbox == "auto":
             paths = (os.path.realpath(os.path.expanduser(path)) for path in self.hidden)
             there = [path for path in paths if os.path.exists(path) and path != os.devnull]
-            level["tools"] = {"deny": [exact_rule("Read", path) for path in there]}
+            deny += [exact_rule("Read", path) for path in there]
             env["GIT_CONFIG_GLOBAL"] = os.devnull  # git fails on a config that it cannot read
-        level["env"] = env | options.env
+        level |= {"env": env | options.env, "tools": {"deny": deny}}
         if caller is None:
             return level
 

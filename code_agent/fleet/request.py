@@ -238,7 +238,7 @@ def _level(given: Mapping[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
 def server_names(given: object) -> dict[str, list[str]]:
     """The `mcp` option of a request: a list of names, or a mapping with `servers` and `allow_tools`."""
     fields = given if isinstance(given, Mapping) else {"servers": given}
-    lists = {to_snake(str(key)): value for key, value in fields.items() if value is not None}
+    lists: dict[str, Any] = {to_snake(str(key)): value for key, value in fields.items() if value is not None}
     if lists.keys() <= {"servers", "allow_tools"} and all(
         isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
         for names in lists.values()

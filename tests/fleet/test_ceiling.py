@@ -118,6 +118,13 @@ def test_a_models_name_cannot_take_the_configs_key_elsewhere(scripted_model):
             merged(ceiling, level)
     assert merged(ceiling, {"model": "gpt-5"})[0].options.model == "gpt-5"
     assert merged(Ceiling(config=NATIVE), {"model": "claude-opus-4"})[0].options.model == "claude-opus-4"
+    unnamed = Ceiling(config={"api_key": "made-up-key-of-the-worker"}, adapter="codex")
+    with pytest.raises(ConfigError, match="api_key is for codex"):
+        merged(unnamed, adapters=["claude"])
+    assert (
+        merged(Ceiling(config=NATIVE | {"api_key": "made-up"}), adapters=["claude"])[0].options.api_key
+        is None
+    )
     helper = {"agents": {"a": {"description": "", "prompt": "", "model": "claude-opus-4"}}}
     others = NativeAgent().credentials(merged(ceiling, helper)[0].options).other_keys
     assert others == (os.environ["ANTHROPIC_API_KEY"],)
@@ -174,11 +181,13 @@ async def test_tools_and_servers_are_chosen_by_name(scripted_model, folder):
         return "It is broken."
 
     servers = [{"id": "tracker", "command": sys.executable}]
-    ceiling = Ceiling(config=NATIVE, tools=[ticket], mcp=servers)
+    ceiling = Ceiling(config=NATIVE | {"tools": {"auto_approve": ["ticket"]}}, tools=[ticket], mcp=servers)
     scripted_model.script(call("ticket"), say("Done."))
     assert (await run(ceiling, folder, {"custom_tools": ["ticket"]})).tool_calls[0].output == "It is broken."
     assert [each.command for each in merged(ceiling, {"mcp": ["tracker"]})[0].servers] == [sys.executable]
-    assert (merged(ceiling)[0].servers, merged(ceiling)[0].options.custom_tools) == ([], [])
+    scripted_model.script(call("ticket"), say("Done."))
+    unchosen = await run(ceiling, folder, {"check": "test -f app.py"})
+    assert unchosen.tool_calls[0].is_error and unchosen.check.passed and merged(ceiling)[0].servers == []
     for level in ({"custom_tools": ["tickets"]}, {"mcp": ["trackers"]}):
         with pytest.raises(ConfigError, match="in this worker; did you mean"):
             merged(ceiling, level)
