@@ -24,6 +24,7 @@ _COUNTS = {
     "cache_read_input_tokens": "cacheReadInputTokens",
     "cache_creation_input_tokens": "cacheCreationInputTokens",
 }
+_HOUR = "ephemeral_1h_input_tokens"
 _MENDABLE = re.compile(
     r"beta|thinking|signature|system|extra inputs|effort|context|cache_control|max_tokens|image|tool_use",
     re.I,
@@ -45,6 +46,8 @@ class _Reply:
 
     def count(self, usage: Json | None) -> None:
         self.usage.update({key: value for key, value in (usage or {}).items() if key in _COUNTS and value})
+        if written := ((usage or {}).get("cache_creation") or {}).get(_HOUR):
+            self.usage[_HOUR] = written
 
 
 class Stream:
@@ -169,6 +172,7 @@ class Stream:
                 output_tokens=output,
                 cached_input_tokens=read,
                 cache_write_tokens=written,
+                hour_cache_write_tokens=usage.get(_HOUR, 0),
                 call_ids=self._queue.held,
             )
         )
