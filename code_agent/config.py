@@ -45,7 +45,9 @@ def create_agent(choice: Choice | Sequence[Choice] | None = None, /, **defaults:
         choice = dict(choice)
         written = choice.pop("temporal", None)
     temporal = defaults.pop("temporal", None)
-    if isinstance(written, Mapping) and isinstance(temporal, str | Mapping):
+    if temporal is True and written:
+        temporal = written
+    elif isinstance(written, Mapping) and isinstance(temporal, str | Mapping):
         temporal = {**written, **({"address": temporal} if isinstance(temporal, str) else temporal)}
     if (temporal := written if temporal is None else temporal) not in (None, False):
         from code_agent.fleet.agent import FleetAgent

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from code_agent.adapter import Adapter
 from code_agent.agent import Agent
@@ -84,7 +84,7 @@ class Shift:
             if record.ending:  # cancelled in the queue, or the last worker died as it reported the end
                 return _summary(task_id, record)
             if record.attempt > self._number:
-                raise ApplicationError("A later attempt has the task.")
+                raise _passed_on("A later attempt has the task.")
             log.info("Task %s: attempt %d starts.", task_id, self._number)
             self._outbox = outbox = Outbox(
                 self._log, self._number, patience=self._job.heartbeat_timeout, stores=self._stores
@@ -98,7 +98,7 @@ class Shift:
                 run = await self._starting
             except asyncio.CancelledError:
                 if not self._cancelled:
-                    raise self._fault or ApplicationError(_MOVED) from None
+                    raise self._fault or _passed_on(_MOVED) from None
                 return await self._end(Word("end", attempt=self._number))
             except (ConfigError, UnsupportedError) as error:
                 if record.latest.commit:  # it has run before, so another worker may do better
@@ -111,7 +111,7 @@ class Shift:
                 raise self._fault
             if self._leaving and not self._cancelled and result.status == "cancelled":
                 await outbox.finish(None)
-                raise ApplicationError(_MOVED)
+                raise _passed_on(_MOVED)
             await outbox.finish(result)
             log.info("Task %s: %s.", task_id, result.status)
             return await self._summary()
@@ -133,7 +133,8 @@ class Shift:
             else:
                 self._agents[key] = agent
         history = await asyncio.to_thread(lambda: [Message.from_json(each) for each in record.messages])
-        prompt = carry_on(admitted.prompt) if history else admitted.prompt
+        begun = any(each.role != "user" for each in history)
+        prompt = carry_on(admitted.prompt) if begun else admitted.prompt
         plan = await asyncio.to_thread(agent._plan, prompt, admitted.levels)
         equipment = agent._equipment(live=False)
         self._run = outbox.run = Attempt(self._job.task_id, plan, equipment, record, history, outbox.save)
@@ -172,7 +173,7 @@ class Shift:
         """From the log, so that it says what every reader sees."""
         await self._listening
         if not self._log.record.ending:
-            raise ApplicationError("A later attempt has the task.")
+            raise _passed_on("A later attempt has the task.")
         return _summary(self._job.task_id, self._log.record)
 
     def _beside(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -190,6 +191,11 @@ class Shift:
         (task := asyncio.create_task(work)).add_done_callback(ended)
         self._exits.push_async_callback(end)
         return task
+
+
+def _passed_on(why: str) -> ApplicationError:
+    """Temporal tries again, and logs no traceback."""
+    return ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
 
 
 def _request(data: dict[str, Any]) -> Request:

@@ -67,7 +67,7 @@ class FleetAgent(Agent):
         _refuse("add_tool", "register the function on the worker, and name it in custom_tools")
 
     def _plan(self, prompt: Prompt, options: Sequence[Mapping[str, Any]]) -> NoReturn:
-        _refuse("This", "it needs a folder on this machine")
+        _refuse("race", "it needs a folder on this machine")
 
     async def attach(
         self,

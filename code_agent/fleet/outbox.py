@@ -4,16 +4,21 @@ import asyncio
 import base64
 import json
 import logging
+import os
+import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from code_agent.errors import TaskError
+from code_agent.events import ErrorEvent
 from code_agent.fleet.log import INLINE_PIECE, STORED_PIECE, Log
 from code_agent.fleet.record import Ending, Entry, Question, Word, dump
 from code_agent.fleet.storage import SET_STORAGE
 from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
+from code_agent.permissions.protected import _MODEL_KEY, MIN_KEY_LENGTH
 from code_agent.result import Result
 from code_agent.workspace.patch import sections
 
@@ -23,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("code_agent")
 
 BATCH_S = 0.1
+_QUIET_S = 1.0
 _MUCH = 4 << 20
 
 
@@ -54,8 +60,11 @@ class Outbox:
             self._news.clear()
             await self.save()
             await asyncio.sleep(BATCH_S)
-            if len(run.stream.events) == self._events:  # observers are not told of metrics
-                await self._news.wait()
+            # Observers are not told of metrics, and a request's usage may come with no event at all.
+            if (len(run.stream.events), len(run.meter.steps)) == (self._events, self._steps):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_QUIET_S):
+                        await self._news.wait()
 
     async def save(self) -> None:
         """Send all that is new. Cancelling this does not cut an entry short."""
@@ -68,7 +77,7 @@ class Outbox:
             entry = self._take(None if result else self.run.own_events) or self._blank()
             if result:
                 entry.unreadable += [file.path for file in result.files if not file.diff]
-                patch = self._keyless(result.patch)
+                patch = self._keyless(result.patch, entry)
                 same = patch == self._only or not self.run.restored
                 entry.ending = Ending(
                     status=result.status,
@@ -113,7 +122,7 @@ class Outbox:
             async with self._in_order:
                 if entry := make():
                     data = dump(entry)
-                    for key in self.run.plan.keys:
+                    for key in self._keys:
                         data = data.replace(json.dumps(key)[1:-1].encode(), b"[key]")
                     await self._write(data)
 
@@ -143,30 +152,41 @@ class Outbox:
         run.mark()
         known, patches = run.checkpoint
         run.checkpoint = known, []
-        for patch in filter(None, map(self._keyless, patches)):
+        entry.events = run.stream.events[self._events : events]
+        self._events += len(entry.events)
+        for patch in filter(None, (self._keyless(each, entry) for each in patches)):
             self._only = patch if self._only == b"" else None
             entry.patches.append(base64.b64encode(patch).decode())
         # The next attempt has the pictures in its request, and the net patch in the steps.
         messages = (each for each in run.recorder.history[self._messages : known] if each.role != "patch")
         entry.messages = [replace(each, images=()).to_json() for each in messages]
-        entry.events = run.stream.events[self._events : events]
         entry.unreadable = [each.path for each in entry.events if each.type == "diff" and not each.diff]
         entry.steps, entry.denials = run.meter.steps[self._steps :], run.denials[self._denials :]
         entry.calls = [replace(call, output="") for call in run.tool_calls[self._calls :]]
         entry.heard, self._heard = self._heard, []
         if self._questions != self._asked:
             entry.questions = self._asked = dict(self._questions)
-        self._events, self._messages = self._events + len(entry.events), known
+        self._messages = known
         self._steps, self._calls, self._denials = len(run.meter.steps), len(run.tool_calls), len(run.denials)
         news = entry.events or entry.messages or entry.patches or entry.steps or entry.heard
         return entry if news or entry.questions is not None else None
 
-    def _keyless(self, patch: bytes) -> bytes:
+    @cached_property
+    def _keys(self) -> set[str]:
+        """The task's own, and those of the worker's other adapters."""
+        held = (
+            value.strip()
+            for name, value in os.environ.items()
+            if _MODEL_KEY.fullmatch(name) or name == "TEMPORAL_API_KEY"
+        )
+        return {*self.run.plan.keys, *(key for key in held if len(key) >= MIN_KEY_LENGTH)}
+
+    def _keyless(self, patch: bytes, entry: Entry) -> bytes:
         """A patch cannot have a key blanked and still apply, so a file that shows one is left out."""
-        keys = [key.encode() for key in self.run.plan.keys]
+        keys = [os.fsencode(key) for key in self._keys]
         if not any(key in patch for key in keys):
             return patch
         message = "A changed file holds the worker's key, so its change is left out of the patch."
-        self.run.warn(TaskError("bad_request", message))
+        entry.events.insert(0, ErrorEvent(code="bad_request", message=message, time=time.time()))
         parts = (bytes(part.whole) for part in sections(patch))
         return b"".join(part for part in parts if not any(key in part for key in keys))

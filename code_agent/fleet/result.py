@@ -1,7 +1,9 @@
 """The Result of a task that ran on a worker."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,26 +24,36 @@ class FleetResult(Result):
     """What the patch applies to. Empty if the repo was never cloned."""
     attempts: int
     """How many workers took the task."""
+    _steps: Sequence[bytes] = field(repr=False, compare=False)
+    """The patch, or its parts in order if no worker was left to make the net change."""
 
     async def apply(self, repo_path: str | os.PathLike[str] | None = None) -> None:
         """Bring the change to a clone on this machine, all or nothing. Raises ConflictError."""
-        await self._at(repo_path, "apply", applied=False).apply()
-        self._delivery.applied = True
+        await self._move(repo_path, applied=True)
 
     async def undo(self, repo_path: str | os.PathLike[str] | None = None) -> None:
         """Take the change out of a clone that it was applied to. Raises ConflictError."""
-        await self._at(repo_path, "undo", applied=True).undo()
-        self._delivery.applied = False
+        await self._move(repo_path, applied=False)
 
-    def _at(self, repo_path: str | os.PathLike[str] | None, verb: str, *, applied: bool) -> Result:
+    async def _move(self, repo_path: str | os.PathLike[str] | None, *, applied: bool) -> None:
         if not repo_path:
             raise CodeAgentError(
-                f"This task ran in a worker's clone, which is gone. Name a clone of your own: {verb}(path)."
+                "This task ran in a worker's clone, which is gone. "
+                f"Name a clone of your own: {'apply' if applied else 'undo'}(path)."
             )
         if not (folder := Path(repo_path).expanduser().resolve()).is_dir():
             raise CodeAgentError(f"The folder {repo_path} does not exist.")
-        fields = {name: getattr(self, name) for name in Result.__dataclass_fields__}
-        return Result(**fields | {"repo_path": folder, "_delivery": Delivery(None, applied)})
+
+        async def deliver(patch: bytes, applied: bool) -> None:
+            step = replace(self, repo_path=folder, patch=patch, _delivery=Delivery(None, not applied))
+            await step._deliver(applied=applied)
+
+        async with AsyncExitStack() as back:
+            for patch in self._steps if applied else reversed(self._steps):
+                await deliver(patch, applied)
+                back.push_async_callback(deliver, patch, not applied)
+            back.pop_all()
+        self._delivery.applied = applied
 
 
 def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
@@ -68,6 +80,7 @@ def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
         check=ending.check,
         commit=record.latest.commit,
         attempts=record.attempt,
+        _steps=record.patches if ending.patch is None else [patch],
         _isolated=True,
         _delivery=Delivery(None, applied=False),
     )

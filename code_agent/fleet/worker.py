@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
@@ -109,6 +109,11 @@ class Worker:
 
             parsers()
         load_prices()
+        agent = self.ceiling._agent(None)
+        for adapter, own in zip(agent.adapters, agent.standing(), strict=True):
+            with loading(type(adapter)), suppress(CodeAgentError):  # a task that needs it says what is wrong
+                adapter.installed()
+                adapter.check(own.options)
         if folder := local_folder(self.settings.storage):
             self.ceiling.hidden.append(folder)  # it holds other tasks' prompts and patches
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from temporalio.client import Client
 
 from code_agent import create_agent
 from code_agent.testing import ScriptedModel, built_environment
@@ -82,6 +83,36 @@ class Fleet:
 
     def worker(self, pid):
         return next(worker for worker in self.workers if worker.pid == int(pid))
+
+    async def raw(self, task_id):
+        """Every run of the task's two workflows, as the server stores it."""
+        client, runs = await Client.connect(self.address), []
+        for id in (task_id, f"{task_id}/log"):
+            run_id = None
+            while run_id != "":
+                events = (await client.get_workflow_handle(id, run_id=run_id).fetch_history()).events
+                runs.append(b"".join(event.SerializeToString() for event in events))
+                run_id = events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+        return runs
+
+    @staticmethod
+    async def until(task, type, **fields):
+        """The task's first such event."""
+        async for event in task.stream:
+            if event.type == type and all(getattr(event, name) == each for name, each in fields.items()):
+                return event
+        pytest.fail(f"No {type} event with {fields}: {await task.wait()}")
+
+    @staticmethod
+    def sound(task):
+        """Check what holds for every stream, and give its events."""
+        events = task.stream.events
+        assert [(each.seq, each.task_id) for each in events] == [(n, task.id) for n in range(len(events))]
+        ends = [each for each in events if getattr(each, "phase", "") in ("completed", "failed", "cancelled")]
+        assert ends == events[-1:] and ends
+        calls, results = ([e.call_id for e in events if e.type == t] for t in ("tool_call", "tool_result"))
+        assert sorted(calls) == sorted(results)
+        return events
 
     def close(self):
         for worker in self.workers:

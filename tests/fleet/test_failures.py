@@ -1,0 +1,114 @@
+"""Workers that die, freeze or are told to leave, in the middle of tasks."""
+
+import asyncio
+import signal
+
+from temporalio.client import Client
+
+from code_agent.testing import call, say, shell, stall, write
+
+QUICK = {"heartbeat_timeout": 3, "attempts": 10}
+FILES = {"app.py": "x = 1\n", "old.txt": "old\n", ".gitignore": "*.env\n"}
+WORK = [
+    call("whoami"),
+    shell(r"printf '\0\1\2' > data.bin; rm old.txt; echo 'x = 2' > app.py"),
+    write("local.env", "ignored\n"),
+    shell("echo 'y = 1' >> app.py"),
+]
+
+
+async def start(fleet, agent, prompt, *replies, **options):
+    """A task that has done `WORK` and is in a long command, and the worker that runs it."""
+    folder, url = fleet.repo(FILES)
+    fleet.model.script(*WORK, shell("sleep 600"), *replies, when=prompt)
+    task = await agent.run(prompt, repo_url=url, custom_tools=["whoami"], **options)
+    pid = (await fleet.until(task, "tool_result", name="whoami")).output
+    async for event in task.stream:
+        if event.type == "tool_call" and "sleep" in event.input.get("command", ""):
+            break
+    while task.usage.requests <= len(WORK):
+        await asyncio.sleep(0.02)
+    (folder / "later.txt").write_text("The branch moves on.\n")
+    fleet.commit(folder)
+    return task, fleet.worker(pid), folder
+
+
+async def check_work(fleet, task, folder, app="x = 2\ny = 1\n"):
+    result = await task.wait()
+    fleet.sound(task)
+    assert result.commit == fleet.git(folder, "rev-parse", "HEAD~")
+    files = [(each.path, each.change) for each in result.files]
+    assert files[result.attempts == 1 :] == [  # with no second worker, app.py is there for each of its steps
+        ("app.py", "modified"),
+        ("data.bin", "added"),
+        ("local.env", "added"),
+        ("old.txt", "deleted"),
+    ]
+    await result.apply(folder)
+    assert ((folder / "app.py").read_text(), (folder / "data.bin").read_bytes()) == (app, b"\0\1\2")
+    return result
+
+
+async def test_another_worker_continues_the_tasks_of_a_killed_one(fleet):
+    finish = [shell("echo 'z = 1' >> app.py; ls; cat local.env"), say("Finished.")]
+    native, codex = fleet.agent("native", QUICK), fleet.agent("codex", QUICK)
+    once = fleet.agent("native", QUICK | {"attempts": 1})
+    async with native, codex, once:
+        started = await asyncio.gather(
+            start(fleet, native, "Killed on native", *finish),
+            start(fleet, codex, "Killed on codex", *finish),
+            start(fleet, native, "Killed near a limit", shell("true"), say("Never."), max_turns=6),
+            start(fleet, once, "Killed for good"),
+        )
+        clones = [task.workspace for task, _, _ in started]
+        for _, worker, _ in started:
+            worker.kill()
+            worker.wait()
+        fleet.replenish(wait=False)
+
+        for (task, _, folder), name in zip(started, ["native", "codex"], strict=False):
+            result = await check_work(fleet, task, folder, "x = 2\ny = 1\nz = 1\n")
+            assert (result.status, result.text) == ("completed", "Finished.") and result.attempts > 1
+            cut, last = result.tool_calls[-2:]
+            assert cut.is_error and "worker stopped" in cut.output
+            assert last.output.split() == ["app.py", "data.bin", "local.env", "ignored"]
+            requests = [each for each in fleet.model.ledger if f"Killed on {name}" in each.user_text]
+            assert "y = 1" in requests[-1].user_text and "was cut off" in requests[-1].user_text
+            assert result.usage.requests == len(requests) == 7
+            assert result.usage.output_tokens == sum(each.usage.output_tokens for each in requests)
+
+        limited = await check_work(fleet, *started[2][::2])
+        assert (limited.error.code, limited.usage.requests) == ("limit", 6)
+        lost = await check_work(fleet, *started[3][::2])
+        assert lost.error.code == "crashed" and "within its 1 attempts" in lost.error.message
+    assert not any(clone.exists() for clone in clones)
+
+
+async def test_a_frozen_worker_cannot_disturb_its_successor_which_drains(fleet):
+    while not all(worker.ready.exists() for worker in fleet.workers):
+        await asyncio.sleep(0.02)
+    async with fleet.agent("native", QUICK) as agent:
+        replies = [shell("printf second"), stall(), say("Third.")]
+        task, frozen, folder = await start(fleet, agent, "Frozen", *replies)
+        (second,) = set(fleet.workers) - {frozen}
+        first_clone = task.workspace
+        frozen.send_signal(signal.SIGSTOP)
+        try:
+            await fleet.until(task, "tool_result", output="second")
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+        while first_clone.exists() or sum("Frozen" in each.user_text for each in fleet.model.ledger) < 7:
+            await asyncio.sleep(0.02)
+        assert task.status == "running"
+
+        second.terminate()
+        result = await check_work(fleet, task, folder)
+        assert (result.status, result.text) == ("completed", "Third.")
+        assert await asyncio.to_thread(second.wait) == 0
+
+        fleet.model.script(stall(), when="Terminated")
+        task = await agent.run("Terminated", repo_url=folder.as_uri())
+        await fleet.until(task, "status", phase="running")
+        await (await Client.connect(fleet.address)).get_workflow_handle(task.id).terminate()
+        assert "ended from outside" in (await task.wait()).error.message
+        fleet.sound(task)
