@@ -100,7 +100,7 @@ async def test_messages_reach_an_idle_peer_a_busy_one_and_the_leader(rig):
 
 
 async def test_bad_calls_go_back_to_the_model(rig):
-    rig.model.script(start("sub"), stall(), when="Job of ann")
+    rig.model.script(stall(), when="Job of ann")
     calls = {
         "Start one with TeamCreate": call("SendMessage", to="ann", message="Hello."),
         "A name is": start("../x"),
@@ -120,7 +120,6 @@ async def test_bad_calls_go_back_to_the_model(rig):
     own = [each for each in result.tool_calls if each.parent_call_id is None]
     assert [text for text, each in zip(calls, own, strict=True) if text not in each.output] == []
     assert [n for n, each in enumerate(own) if not each.is_error] == [4, 9, 10]
-    assert "TeamCreate" not in next(each for each in rig.model.ledger if "Job of" in each.user_text).tools
 
 
 async def test_a_failed_teammate_is_reported_and_its_work_can_come_home(rig):
@@ -172,6 +171,7 @@ async def test_a_team_from_a_config_file(rig, tmp_path):
     async with create_agent(config, repo_path=rig.repo) as rig.agent:
         await rig.run([start("ann"), WAIT])
     assert rig.model.ledger[1].model == "gpt-4o-mini"
+    assert {"SendMessage", "TeamCreate", "EnterWorktree"} & {*rig.model.ledger[1].tools} == {"SendMessage"}
 
 
 def SendMessage():

@@ -85,3 +85,9 @@ async def test_keys_and_addresses_stay_with_their_adapter(rig):
     assert {each.api_key for each in leaders.ledger} == {"the-leaders-own-key"}
     assert {each.api_key for each in rig.model.ledger} == {rig.model.env["ANTHROPIC_API_KEY"]}
     assert "the-leaders-own-key" not in rig.told
+
+
+async def test_a_permissive_teammate_of_an_isolated_leader_leaves_the_users_folder_alone(rig):
+    rig.model.script(write(rig.repo / "near", "1\n"), say("Over."), when="Job of ann")
+    result = await rig.run(LEAD, team=True, permission_mode="permissive", isolation="worktree")
+    assert (denied(result), "works in a private copy" in result.denials[0].reason) == ([True], True)
