@@ -27,6 +27,7 @@ def price(step: Step) -> float | None:
         input_tokens=step.input_tokens,
         cache_read_tokens=step.cached_input_tokens,
         cache_write_tokens=step.cache_write_tokens,
+        cache_write_1h_tokens=step.hour_cache_write_tokens,
         output_tokens=step.output_tokens,
     )
     try:
