@@ -158,7 +158,7 @@ class SandboxBackend:
             return answer["value"]
         said = (done.stderr or done.stdout)[-500:].decode(errors="replace").strip()
         raise ConnectionError(
-            f"python3 ended with code {done.exit_code} in the sandbox, which needs it. {said}"
+            f"python3 ended with code {done.exit_code} in the sandbox; is it installed there? {said}"
         )
 
     async def _reach(self, call: Callable[[], Coroutine[Any, Any, T]], timeout: float) -> T:

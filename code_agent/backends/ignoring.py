@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from pathspec import GitIgnoreSpec, Pattern
+from pathspec import GitIgnoreSpec
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from code_agent.backends.composite import Routes, within
 from code_agent.backends.protocol import FileInfo
@@ -51,7 +52,7 @@ class Ignored:
 
 
 def _spec(data: bytes) -> GitIgnoreSpec:
-    patterns: list[Pattern] = []
+    patterns: list[GitIgnoreSpecPattern] = []
     for line in data.decode("utf-8-sig", "surrogateescape").split("\n"):
         with suppress(ValueError):  # git passes over a line that it cannot read
             patterns += GitIgnoreSpec.from_lines([line.removesuffix("\r")], backend="simple").patterns

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from code_agent.backends.composite import within
 from code_agent.backends.ignoring import Ignored
-from code_agent.backends.protocol import FileInfo
+from code_agent.backends.protocol import FileInfo, Kind
 from code_agent.backends.restoring import MODES, Restore
 from code_agent.errors import TaskError
 from code_agent.permissions.policy import Policy
 from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.git import Git, Processes, Stopped
-from code_agent.workspace.objects import Entry, Objects
+from code_agent.workspace.objects import Entry, Objects, object_id
 from code_agent.workspace.patch import sections
 from code_agent.workspace.snapshot import compare
 from code_agent.workspace.tracker import Tracker
@@ -49,6 +49,8 @@ class BackendTracker:
         self._seen: dict[str, tuple[str, Entry]] = {}
         self._ignored: dict[str, Ignored] = {}
         self._existed: set[str] = set()
+        self._places: dict[str, tuple[int, int]] = {}
+        """Where each content lies in `_log`, by its object id."""
 
     async def start(self) -> None:
         if self._host:
@@ -102,8 +104,21 @@ class BackendTracker:
     def _objects(self) -> Objects:
         return Objects(self._git.path / "objects", self._git.algorithm)
 
+    @cached_property
+    def _log(self) -> BinaryIO:
+        """Every content seen, in one file: a git object for each would take long to make and to delete."""
+        return open(self._git.top / "log", "a+b")
+
+    def _keep(self, kind: Kind, data: bytes) -> Entry:
+        if (oid := object_id(self._git.algorithm, data)) not in self._places:
+            self._places[oid] = self._log.seek(0, os.SEEK_END), len(data)
+            self._log.write(data)
+        return Entry(MODES[kind], oid)
+
     def _discard(self) -> None:
         with self._lock:
+            if "_log" in vars(self):
+                self._log.close()
             if "_git" in vars(self):
                 shutil.rmtree(self._git.top, ignore_errors=True)
 
@@ -192,14 +207,14 @@ class BackendTracker:
             if info.kind not in MODES:
                 versions[info.path] = None
             elif info.kind == "link":
-                versions[info.path] = Entry(MODES["link"], self._objects.add(os.fsencode(info.target)))
+                versions[info.path] = self._keep("link", os.fsencode(info.target))
             elif info.version and (seen := self._seen.get(info.path)) and seen[0] == info.version:
                 versions[info.path] = seen[1]
             else:
                 stale.append(info)
         for info, data in self._mounts.contents(stale):
             self._processes.check()
-            versions[info.path] = entry = Entry(MODES[info.kind], self._objects.add(data))
+            versions[info.path] = entry = self._keep(info.kind, data)
             self._seen[info.path] = info.version, entry
         return versions
 
@@ -207,6 +222,9 @@ class BackendTracker:
         """The changes by the folder that their patch starts from. Outside the workspace, that is `/`."""
         top, groups = self._mounts.top, dict[str, dict[bytes, str]]()
         for path in (path for path, entry in new.items() if entry != old[path]):
+            for start, size in (self._places[entry.oid] for entry in (old[path], new[path]) if entry):
+                self._log.seek(start)
+                self._objects.add(self._log.read(size))
             base = top if within(path, top) else "/"
             groups.setdefault(base, {})[os.fsencode(path[len(base) :].lstrip("/"))] = path
         parts = {}

@@ -70,6 +70,7 @@ async def test_a_timeout_and_the_tasks_end_stop_commands(run, sandbox, seconds):
 
     result = await run(
         shell(f"echo begun; setsid sleep {seconds} & sleep {seconds}", timeout=1),
+        shell(f"sleep {seconds} & kill -9 $PPID; wait"),  # the worker that runs it
         call("Bash", command=f"touch late; sleep {seconds}", run_in_background=True),
         call("printed"),
         call("BashOutput", bash_id="bash_1"),
@@ -77,7 +78,7 @@ async def test_a_timeout_and_the_tasks_end_stop_commands(run, sandbox, seconds):
         custom_tools=[printed],
     )
     assert result.tool_calls[0].output.startswith("begun\nKilled after 1 s.")
-    assert result.tool_calls[3].output == "Still running."
+    assert result.tool_calls[4].output == "Still running."
     assert ([file.path for file in result.files], running(seconds)) == (["late"], [])
 
 
