@@ -20,7 +20,7 @@ from code_agent.fleet.attempt import Attempt, carry_on
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.log import Log
 from code_agent.fleet.outbox import Outbox
-from code_agent.fleet.record import Record, Word
+from code_agent.fleet.record import ENDED_OUTSIDE, Record, Word
 from code_agent.fleet.request import Request
 from code_agent.fleet.storage import StorageError
 from code_agent.fleet.workflows import Job, Summary
@@ -111,6 +111,7 @@ class Shift:
                 raise self._fault
             if self._leaving and not self._cancelled and result.status == "cancelled":
                 await outbox.finish(None)
+                await self._close_if_orphaned()
                 raise _passed_on(_MOVED)
             await outbox.finish(result)
             log.info("Task %s: %s.", task_id, result.status)
@@ -164,6 +165,14 @@ class Shift:
                 id, text = await self._sent.get()
                 await run.dialogue.send(text)
                 self._outbox.heard(id)
+
+    async def _close_if_orphaned(self) -> None:
+        """A workflow that was terminated sends no next worker, and cannot tell the log's readers so."""
+        info = activity.info()
+        if info.workflow_id:
+            parent = self._log.client.get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)
+            if (await parent.describe()).close_time:
+                await self._log.tell(Word("end", text=ENDED_OUTSIDE, code="crashed"), close=True)
 
     async def _end(self, word: Word) -> Summary:
         await self._log.tell(word)

@@ -130,6 +130,7 @@ class FleetAgent(Agent):
         client, settings = await self._connected(), self.settings
         from code_agent.fleet.connection import explained, need_workers
         from code_agent.fleet.log import Log
+        from code_agent.fleet.record import Word
         from code_agent.fleet.workflows import TASK_TIMEOUT, Job, TaskWorkflow
 
         if time.monotonic() - self._workers_seen > _WORKERS_SEEN_S:
@@ -146,15 +147,15 @@ class FleetAgent(Agent):
         log = Log(client, job.task_id)
 
         async def submit() -> "FleetTask":
+            queue = settings.task_queue
+            start = client.start_workflow(
+                TaskWorkflow.run, job, id=job.task_id, task_queue=queue, task_timeout=TASK_TIMEOUT
+            )
             with explained(client):
-                await log.open(settings.task_queue)
-                await client.start_workflow(
-                    TaskWorkflow.run,
-                    job,
-                    id=job.task_id,
-                    task_queue=settings.task_queue,
-                    task_timeout=TASK_TIMEOUT,
-                )
+                for fault in await asyncio.gather(start, log.open(queue), return_exceptions=True):
+                    if isinstance(fault, BaseException):
+                        await log.tell(Word("end"), close=True)  # so that neither half goes on alone
+                        raise fault
             return self._follow(job.task_id, log, callbacks, _last("output_schema", levels))
 
         submitting = asyncio.create_task(submit())

@@ -15,6 +15,7 @@ from code_agent.events import ErrorEvent, Event, Outcome, StatusEvent, Todo, Too
 from code_agent.permissions.calls import ApprovalRequest
 from code_agent.result import Check, Denial, ToolCall, Usage
 
+ENDED_OUTSIDE = "The task's workflow was ended from outside."
 _CUT_OFF = "Interrupted when its worker stopped; it may have run in part."
 
 

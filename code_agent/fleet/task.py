@@ -21,7 +21,7 @@ from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.events import ErrorEvent, StatusEvent
 from code_agent.fleet.connection import explained
 from code_agent.fleet.log import Log, history, patiently
-from code_agent.fleet.record import Question, Word
+from code_agent.fleet.record import ENDED_OUTSIDE, Question, Word
 from code_agent.fleet.request import Callbacks
 from code_agent.fleet.result import result_of
 from code_agent.fleet.storage import SET_STORAGE, StorageError
@@ -212,8 +212,7 @@ class FleetTask(Task):
                         await handle.terminate(reason=text)
                         await task_log.tell(Word("end", text=text, code="bad_request"), close=True)
                 elif event.event_type in _BY_HAND:
-                    text = "The task's workflow was ended from outside."
-                    await task_log.tell(Word("end", text=text, code="crashed"), close=True)
+                    await task_log.tell(Word("end", text=ENDED_OUTSIDE, code="crashed"), close=True)
 
     def _answer_questions(self, task_log: Log) -> None:
         questions = task_log.record.questions

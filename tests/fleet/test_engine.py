@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, field_validator
+from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
-from temporalio.converter import StorageDriverClaim
+from temporalio.converter import DataConverter, PayloadCodec, StorageDriverClaim
 
 from code_agent import Allow, CodeAgentError, ConfigError, Deny, Image, UnsupportedError, create_agent
+from code_agent.fleet import Ceiling, Worker
 from code_agent.fleet.record import Entry, Record, Word, dump
 from code_agent.fleet.storage import external_storage
 from code_agent.testing import call, fail, say, shell, stall, write
@@ -226,6 +228,39 @@ async def test_bad_input_gets_a_clear_message(fleet, tmp_path, monkeypatch):
     fleet.model.script(say("By convention."), when="Conventions")
     result = await asyncio.to_thread(create_agent(config).prompt_sync, "Conventions", repo_url=url)
     assert result.text == "By convention."
+
+
+class Reversing(PayloadCodec):
+    async def encode(self, payloads):
+        return [Payload(data=each.SerializeToString()[::-1]) for each in payloads]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(each.data[::-1]) for each in payloads]
+
+
+async def test_a_full_worker_queues_and_drains_behind_a_codec(fleet, scripted_model):
+    _, url = fleet.repo()
+    client = await Client.connect(fleet.address, data_converter=DataConverter(payload_codec=Reversing()))
+    temporal, go = {"client": client, "task_queue": "single"}, asyncio.Event()
+
+    async def pause() -> str:
+        """Wait."""
+        await go.wait()
+        return "Go on."
+
+    scripted_model.script(call("pause"), write("new.py", "1\n"), say("In confidence."))
+    async with create_agent(temporal=temporal, repo_url=url) as agent:
+        async with Worker(temporal, Ceiling("auto", "native", repos=[url], tools=[pause]), concurrency=1):
+            first = await agent.run("One", custom_tools=["pause"], isolation="worktree", check="cat new.py")
+            await fleet.until(first, "tool_call")
+            second = await agent.run("Two")
+            await fleet.until(second, "status", phase="queued")
+            assert ((result := await second.cancel()).status, result.attempts) == ("cancelled", 0)
+            await first.detach()
+            asyncio.get_running_loop().call_later(0.1, go.set)
+        result = await agent.wait_for_completion(first.id)  # with no worker left
+    assert (result.text, result.attempts, result.check.passed) == ("In confidence.", 1, True)
+    assert b"In confidence" not in b"".join(await fleet.raw(first.id))
 
 
 async def test_what_cannot_work_on_a_fleet_says_why(monkeypatch):

@@ -109,6 +109,10 @@ async def test_a_frozen_worker_cannot_disturb_its_successor_which_drains(fleet):
         fleet.model.script(stall(), when="Terminated")
         task = await agent.run("Terminated", repo_url=folder.as_uri())
         await fleet.until(task, "status", phase="running")
-        await (await Client.connect(fleet.address)).get_workflow_handle(task.id).terminate()
+        await task.detach()  # so that only the worker can notice
+        client = await Client.connect(fleet.address)
+        await client.get_workflow_handle(task.id).terminate()
+        await client.get_workflow_handle(f"{task.id}/log").result()
+        task = await agent.attach(task.id)
         assert "ended from outside" in (await task.wait()).error.message
         fleet.sound(task)
