@@ -14,8 +14,10 @@ import pytest
 
 from code_agent import create_agent
 from code_agent.errors import ConfigError
+from code_agent.meter import price
 from code_agent.testing import call, drop, edit, fail, read, say, shell, stall, write
 from code_agent_claude import ClaudeCodeAgent
+from code_agent_claude.stream import Stream
 
 
 @pytest.fixture
@@ -387,3 +389,17 @@ async def test_a_tool_that_a_release_adds_is_refused(run, tmp_path):
     done = await run(call("CronList"), say("ok"), binary=binary, permission_mode="permissive")
     assert "CronList is not available" in done.last.text
     assert [each.is_error for each in done.results] == [True]
+
+
+def test_a_logins_cache_of_an_hour_costs_more():
+    def cost(kind):
+        steps = []
+        stream = Stream(SimpleNamespace(spent=steps.append), SimpleNamespace(held=(), release=list), None)
+        usage = {"cache_creation_input_tokens": 1000, "cache_creation": {kind: 1000}}
+        stream.event(
+            {"type": "message_start", "message": {"id": "1", "model": "claude-opus-4-5", "usage": usage}}
+        )
+        stream.settle()
+        return price(*steps)
+
+    assert cost("ephemeral_1h_input_tokens") / cost("ephemeral_5m_input_tokens") == pytest.approx(2 / 1.25)
