@@ -34,6 +34,11 @@ class Restore:
     def __reduce__(self) -> tuple[Any, ...]:
         return Restore, (None, {})  # with none at all, the patch would be taken out of the host's folder
 
+    def for_session(self, repo: Path, patch: bytes) -> tuple[bytes, Path]:
+        """The whole change, and the folder whose undo comes upon it, which is none with no host disk."""
+        local = bool(self._mounts and self._mounts.local)
+        return b"".join([patch * local, *self._patches.values()]), repo if local else Path(os.devnull)
+
     async def __call__(self, repo: Path, patch: bytes) -> None:
         """`patch` is the result's, which is the host's part if the host's disk is among the backends."""
         if (mounts := self._mounts) is None:
