@@ -162,7 +162,7 @@ class Result:
                     raise ConflictError(message, files=error.files) from None
                 raise
             delivery.applied = applied
-            if delivery.sessions and self.patch:
+            if delivery.sessions and self.files:
                 try:
                     if applied:
                         await delivery.sessions.note_apply(self.session_id, self.task_id, self.repo_path)

@@ -250,7 +250,9 @@ class Run:
             changes = await self._attempt(self.reporter.close(self.report)) or changes
         if changes.patch and (mirror := self.plan.mirror):
             changes = await asyncio.to_thread(mirror.homeward, changes, self.plan.policy.unreadable)
-        if changes.patch and not self.plan.policy.virtual:  # or the session would undo it on the host
+        if changes.restore:
+            self.recorder.backend_patch(*changes.restore.for_session(self.plan.repo_path, changes.patch))
+        elif changes.patch:
             self.recorder.patch(changes.patch, None if self.worktree else self.plan.repo_path)
         await self._attempt(self.dialogue.save())
         await self._attempt(self.recorder.aclose())

@@ -15,7 +15,15 @@ from weakref import WeakValueDictionary
 from code_agent.errors import ConfigError
 from code_agent.loops import on_loop
 from code_agent.sessions.claims import Claim
-from code_agent.sessions.history import ISOLATED, inherited, interrupted, paths, unapplied, undoable
+from code_agent.sessions.history import (
+    IN_BACKEND,
+    ISOLATED,
+    inherited,
+    interrupted,
+    paths,
+    unapplied,
+    undoable,
+)
 from code_agent.sessions.journal import Journal
 from code_agent.sessions.recorder import Recorder
 from code_agent.sessions.records import Message, Session, encodable
@@ -264,6 +272,11 @@ class Sessions:
         async with self._resumed(id) as recorder:
             if (patch := _latest_patch(recorder.history, folder)) is None:
                 return []
+            if patch.name == IN_BACKEND:
+                raise ConfigError(
+                    f"Nothing was undone: the latest task of the session {id} changed files in a backend, "
+                    "which a session cannot reach. Call undo() on that task's result."
+                )
             await undo(folder, patch.patch or b"")
             recorder.undone(patch, changed := await Worker().run(paths, patch.patch))
             return changed

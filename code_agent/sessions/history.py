@@ -11,6 +11,8 @@ CONVERSATION = frozenset({"user", "assistant", "tool_call", "tool_result"})
 """The roles that a vendor's own files hold too."""
 ISOLATED = "isolated"
 """The `name` of a patch that was made in a private copy."""
+IN_BACKEND = "backend"
+"""The `name` of a patch of which some is in a backend, where a session cannot reach it."""
 
 
 def interrupted(history: Sequence[Message]) -> list[Message]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.images import Image
 from code_agent.sessions.claims import Claim
-from code_agent.sessions.history import CONVERSATION, ISOLATED
+from code_agent.sessions.history import CONVERSATION, IN_BACKEND, ISOLATED
 from code_agent.sessions.journal import Journal
 from code_agent.sessions.records import Message, Role, Session, encodable
 from code_agent.sessions.store import PATIENCE_S, Store
@@ -86,6 +86,10 @@ class Recorder:
             # The session may move to another folder before an isolated patch is applied.
             origin, name = ("", None) if repo_path else (str(self._session.repo_path), ISOLATED)
             self._add("patch", origin, patch=patch, repo_path=repo_path, name=name)
+
+    def backend_patch(self, patch: bytes, repo_path: Path) -> None:
+        """Keep a net change that only its result can undo."""
+        self._add("patch", "", patch=patch, repo_path=repo_path, name=IN_BACKEND)
 
     def applied(self, patch: Message, repo_path: Path) -> None:
         """Note that an isolated task's patch is now in the user's folder."""
