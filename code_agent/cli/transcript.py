@@ -184,7 +184,8 @@ def summary(result: Result) -> Iterator[Span]:
         "cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}",
     ]
     yield result.status.capitalize(), _OUTCOMES[result.status]
-    yield f" after {result.duration_s:.1f} s on {result.adapter}: {', '.join(facts)}", "dim"
+    where = result.adapter and f" on {escaped(result.adapter)}"  # none, if a worker refused the task
+    yield f" after {result.duration_s:.1f} s{where}: {', '.join(facts)}", "dim"
     yield "\n", ""
 
 

@@ -20,7 +20,7 @@ from code_agent.fleet.cloning import check_allowed
 from code_agent.fleet.request import CALLBACKS, Request, check_repo, server_names
 from code_agent.levels import _PER_ADAPTER, Merged, _by_key, merge
 from code_agent.options import Mode, Options, parse_options
-from code_agent.permissions.calls import MCP_RESOURCES, WEB, ApprovalRequest, Deny
+from code_agent.permissions.calls import WEB, ApprovalRequest, Deny
 from code_agent.permissions.policy import Policy
 from code_agent.permissions.protected import RUNS_LATER
 from code_agent.permissions.rules import exact_rule, parse_rule
@@ -247,11 +247,10 @@ class Ceiling:
             if text not in granted and _widens(text, own.options, folder):
                 yield "tools.auto_approve", f"{text} reaches beyond the sandbox or the workspace"
         if asked.check:  # it runs without asking the rules
+            lists = (each for rules in own.rules for _, each in rules)
             custom = [
-                *self._tools,
-                *(as_tool(each).name for each in own.options.custom_tools),
-                *MCP_RESOURCES,
-            ]
+                text.strip() for each in lists for text in each or ()
+            ]  # their spelling is checked later
             policy = Policy("permissive", own.rules, [folder], custom=custom)
             if (verdict := policy.judge("Bash", {"command": asked.check})).denial or verdict.questions:
                 yield "check", "the worker's rules do not let that command run unasked"

@@ -15,6 +15,7 @@ from code_agent.fleet.request import check_repo
 from code_agent.programs import find_program
 
 TIMEOUT = 600.0
+ANSWER_S = 15.0
 
 _COMMIT = re.compile(r"[\da-f]{7,64}")
 _OTHER_REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|NAMESPACE|\w*OBJECT_DIRECTOR\w+)")
@@ -68,12 +69,28 @@ async def clone(
     try:
         try:
             async with asyncio.timeout(timeout):
-                return await _check_out(git, url, ref)
+                return await _while_it_answers(git, url, ref)
         except TimeoutError:
             raise ConfigError(f"Cannot clone {url}: it took more than {timeout:g} s.") from None
     except BaseException:
         await asyncio.shield(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
         raise
+
+
+async def _while_it_answers(git: "_Git", url: str, ref: str | None) -> str:
+    """Git waits minutes for a host that drops packets. A second, small call tells that from a large repo."""
+    work = asyncio.create_task(_check_out(git, url, ref))
+    try:
+        if not (await asyncio.wait([work], timeout=ANSWER_S / 3))[0]:
+            try:
+                await asyncio.wait_for(git.run("ls-remote", "--", url, "HEAD"), ANSWER_S * 2 / 3)
+            except TimeoutError:
+                if not work.done():
+                    raise ConfigError(f"Cannot clone {url}: its host does not answer the worker.") from None
+        return await work
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
 
 
 async def _check_out(git: "_Git", url: str, ref: str | None) -> str:
@@ -117,9 +134,12 @@ class _Git:
             self._settings.append("http.extraHeader=")
 
     async def __call__(self, *args: str) -> None:
-        status, _, complaint = await self._run(*args)
+        status, _, complaint = await self.run(*args)
         if status:
-            lines = _CREDENTIALS.sub("", complaint.decode(errors="replace")).splitlines()
+            text = _CREDENTIALS.sub("", complaint.decode(errors="replace"))
+            lines = text.partition("\nfatal: Could not read from remote")[
+                0
+            ].splitlines()  # stock advice follows
             words = " ".join(line.removeprefix("fatal: ").strip() for line in lines if line.strip())
             raise ConfigError(
                 f"Cannot clone {self._url}: {words[-500:].rstrip('.')}. "
@@ -128,10 +148,10 @@ class _Git:
 
     async def commit(self, name: str) -> str:
         """The commit of that name, or nothing."""
-        _, output, _ = await self._run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
+        _, output, _ = await self.run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
         return output.decode().strip()
 
-    async def _run(self, *args: str) -> tuple[int | None, bytes, bytes]:
+    async def run(self, *args: str) -> tuple[int | None, bytes, bytes]:
         program = await asyncio.to_thread(find_program, "git")
         if program is None:
             raise ConfigError("This worker has no git to clone with; install it.")

@@ -80,10 +80,13 @@ async def test_what_cannot_be_cloned_is_explained_and_leaves_nothing(remote, ser
         assert not (tmp_path / "clone").exists()
 
 
-async def test_a_silent_server_is_given_up(scripted_model, tmp_path):
+async def test_a_silent_server_is_given_up(scripted_model, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         with pytest.raises(ConfigError, match=r"more than 0\.2 s"):
             await clone(f"git://127.0.0.1:{server.getsockname()[1]}/a", None, tmp_path / "a", timeout=0.2)
+        monkeypatch.setattr("code_agent.fleet.cloning.ANSWER_S", 0.3)
+        with pytest.raises(ConfigError, match="does not answer"):
+            await clone(f"git://127.0.0.1:{server.getsockname()[1]}/a", None, tmp_path / "a")
         assert not (tmp_path / "a").exists()
 
 
