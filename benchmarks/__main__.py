@@ -23,6 +23,7 @@ GROUPS = (
     *("startup", "warmth", "load", "repo", "tools", "sessions", "native", "scaling", "batch", "isolation"),
     "memory",
     "backends",
+    "fleet",
 )
 BENCHMARKS = {
     f"{group}.{function.__name__}": function
