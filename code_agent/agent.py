@@ -283,7 +283,7 @@ class Agent:
 
 def _size(task: Task, result: Result) -> int:
     """Roughly how many bytes a finished task holds."""
-    size = 4 * len(result.patch) + len(result.text)
+    size = sum(4 * len(each.patch) + len(each.text) for each in (result, *result.team.values()))
     size += sum(len(call.output) + len(str(call.input)) for call in result.tool_calls)
     for event in task.stream.events:
         size += 250

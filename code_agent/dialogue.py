@@ -17,6 +17,7 @@ from code_agent.images import Image
 from code_agent.link import Link, Site
 from code_agent.prompts import Parts
 from code_agent.sessions.handoff import handoff, untold
+from code_agent.sessions.records import RELAYED
 from code_agent.tools.output import REMINDER
 
 if TYPE_CHECKING:
@@ -55,9 +56,9 @@ class Dialogue:
         return (self._host.text if self._host else "") or self._earlier_text
 
     def said(self) -> tuple[str, ...]:
-        """The user's words in this session. A reminder is not among them: it may quote the model."""
+        """The user's words in this session. Not a reminder, which may quote the model, or a team's mail."""
         texts = (each.text for each in self._run.recorder.history if each.role == "user")
-        return (*(text for text in texts if not text.startswith(REMINDER)), *self._sent)
+        return (*(text for text in texts if not text.startswith((REMINDER, RELAYED))), *self._sent)
 
     async def have(self) -> None:
         run, prompt = self._run, self._run.plan.prompt
@@ -249,7 +250,7 @@ class Dialogue:
 
     def _open_spare(self) -> None:
         self._spare = None
-        if self.leg is self._run.plan.legs[0] and not self._run.error:
+        if self.leg is self._run.plan.legs[0] and not (self._run.error or self._run.plan.policy.copy):
             open_spare(self._run.plan, self._run.setups, self._run.equipment.spares)
 
 

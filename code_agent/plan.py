@@ -105,9 +105,8 @@ def make_plan(
         from code_agent.memory.recall import Recall
 
         memory = Recall(folders[0], names)
-    names += MEMORY  # so that one set of rules serves runs with and without memory
+    names += MEMORY + TEAM  # so that one set of rules serves runs with and without them
     names += MCP_RESOURCES if merged.servers else ()
-    names += TEAM if options.team else ()
     approver = options.on_approval or (overrides.asks == "guard" and overrides.guard)
     can_ask = overrides.asks != "deny" and bool(approver)
     mounted = None

@@ -65,9 +65,10 @@ async def _converse(run: "Run", agent: SubAgent, prompt: str, call_id: str) -> T
         run.stop(error)
         return ToolOutput(error.message, is_error=True)
     assert run.dialogue.link and run.site
-    parent = run.dialogue.link.setup
+    parent, policy = run.dialogue.link.setup, run.plan.policy
     setup = replace(
         parent,
+        workspace=parent.workspace if policy.mounts else policy.folders[0],  # a leader may have moved
         model=parent.model if agent.model == "inherit" else agent.model,
         instructions="\n\n".join(filter(None, [parent.instructions, _ROLE, agent.prompt])),
         tools={name: tool for name, tool in run.setups.tools.items() if offered(tool)},

@@ -124,3 +124,5 @@ class ApprovalRequest:
     """All that the user has said in this session, steering included, oldest first."""
     widens: bool = False
     """Whether a yes takes the call out of the sandbox or the workspace, or onto the network."""
+    workspace: str | None = None
+    """The folder that the call is made in. A teammate's is its own copy."""

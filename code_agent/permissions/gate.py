@@ -226,6 +226,7 @@ class Gate:
                 reason=reason,
                 rule=rule,
                 prompts=self._said(),
+                workspace=str(self._policy.folders[0]),
                 widens=any(each.widens for each in questions),
                 diff=await to_thread(preview, call.name, call.input, mounts)
                 if call.name in WRITERS

@@ -62,8 +62,8 @@ async def judge(plan: Plan, request: ApprovalRequest, run: "Run | None") -> Ruli
         return "doubt", f"the call is too long to show whole, at over {MAX_CALL:,} characters"
     if run and run.limits.reached():
         return "doubt", "the task has reached a limit, so the model was not asked"
-    workspace = str(run.plan.policy.folders[0]) if run else None
-    case = plan.conceal(_data({"user_messages": request.prompts, "workspace": workspace, "call": call}))
+    facts = {"user_messages": request.prompts, "workspace": request.workspace, "call": call}
+    case = plan.conceal(_data(facts))
     listener = await _hearing(plan, run.conceal(case) if run else case, run, request.call_id)
     if listener.used_a_tool:
         return "doubt", "it tried to use a tool"

@@ -13,6 +13,9 @@ from code_agent.images import Image
 VERSION = 1
 """Of the stored format. If a record or a table changes: raise it, add a fixture, keep reading the old."""
 
+RELAYED = "[team message] "
+"""Starts a `user` message that a model wrote, and so the title of a session that a team made."""
+
 Role = Literal["user", "assistant", "tool_call", "tool_result", "diff", "patch", "undo"]
 _ROLES = get_args(Role)
 _SLICE = 12 << 16
