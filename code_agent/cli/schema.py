@@ -9,7 +9,10 @@ from code_agent.cli import exits
 from code_agent.cli.screen import Screen
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
-_PYTHON_ONLY = ("custom_tools",)
+_PYTHON_ONLY = (
+    "backend",
+    "custom_tools",
+)
 """Besides the callbacks."""
 
 
