@@ -12,7 +12,7 @@ from code_agent.errors import ConfigError
 
 _KEPT = (
     *("repo_path", "additional_directories", "env", "isolation", "permission_mode", "approval_timeout"),
-    *("network", "private_addresses", "sandbox", "trust_repo"),
+    *("network", "private_addresses", "sandbox", "trust_repo", "memory"),
     *("max_turns", "max_cost_usd", "max_total_tokens", "timeout"),
 )
 

@@ -29,7 +29,7 @@ _LIMITS = {
 }
 _OPTIONS = (
     *("model", "reasoning", "repo_path", "permission_mode", "network", "sandbox", "trust_repo", "mcp"),
-    *("debug", "isolation", "include_ignored"),
+    *("debug", "memory", "isolation", "include_ignored"),
     *_LIMITS,
 )
 _RULES = {
@@ -84,6 +84,7 @@ def add_flags(parser: argparse.ArgumentParser, *without: str) -> None:
     flag(sessions, "--resume", "SESSION", "an id, a unique prefix, or last for this folder's latest")
     add(sessions, "--fork", action="store_true", help="with --resume, go on in a copy of it")
     sessions.add_argument("--no-store", action="store_true", help="keep nothing: no resume and no undo")
+    switch(sessions, "--memory", "let the model save and recall notes about this repo")
     limits = parser.add_argument_group("limits", "The task fails, with its changes kept, once it has used:")
     for option, (name, metavar, check, text) in _LIMITS.items():
         limits.add_argument(name, metavar=metavar, type=check, help=text, dest=option)
