@@ -267,7 +267,8 @@ class Batch:
 def _record(line: Line) -> Record:
     """The record of a task that did not start. It has every key, so that all lines are alike."""
     later = (
-        "task_id session_id adapter repo_path applied patch files text output check denials usage duration_s"
+        "task_id session_id adapter repo_path applied patch files team text output check denials usage "
+        "duration_s"
     )
     known = {"id": line.id, "line": line.number, "status": "failed", "finished": False, "error": None}
     return {**known, **dict.fromkeys(later.split()), "key": line.key}
@@ -289,6 +290,7 @@ def _outcome(result: Result) -> Record:
         "repo_path": str(result.repo_path),
         "applied": result.applied,
         "files": [file.path for file in result.files],
+        "team": {name: each.session_id for name, each in result.team.items() if each.patch},
         "text": result.text,
         "output": output,
         "check": result.check and asdict(result.check),

@@ -44,7 +44,9 @@ def main(args: argparse.Namespace) -> int:
 
 async def _rivals(sessions: "Sessions", session: "Session") -> "list[Session]":
     """The folder's other sessions that were at work during this one's latest task, as in a race."""
+    from code_agent.cli.stored import latest
+
     said = [each.time for each in await sessions.messages(session.id) if each.role == "user"]
     since = max(said, default=session.created)
-    others = await sessions.list(session.repo_path, limit=2)
+    others = await latest(sessions, session.repo_path)
     return [each for each in others if each.id != session.id and each.updated >= since]

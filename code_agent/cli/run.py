@@ -250,6 +250,9 @@ def _name_the_session(result: "Result", screen: Screen) -> None:
         return
     if result.patch and not result.applied:
         screen.line(f"Nothing is applied yet. To apply: code-agent apply {shlex.quote(result.session_id)}")
+    for name, each in result.team.items():
+        if each.patch:
+            screen.line(f"The work of {name} is not applied. To apply: code-agent apply {each.session_id}")
     screen.line(f"To continue: code-agent run --resume {shlex.quote(result.session_id)} PROMPT", "dim")
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from code_agent.errors import ConfigError
 from code_agent.sessions.catalog import Sessions
-from code_agent.sessions.records import Session
+from code_agent.sessions.records import RELAYED, Session
 from code_agent.sessions.sqlite import SQLiteStore
 
 T = TypeVar("T")
@@ -22,10 +22,15 @@ def with_sessions(work: Callable[[Sessions], Awaitable[T]]) -> T:
     return asyncio.run(opened())
 
 
+async def latest(sessions: Sessions, folder: str | Path) -> list[Session]:
+    """A folder's sessions, latest first. Not a teammate's, which can end after its leader's."""
+    return [each for each in await sessions.list(folder) if not each.title.startswith(RELAYED)]
+
+
 async def find(sessions: Sessions, name: str, folder: str | Path | None = None) -> Session:
     """By its id, by a prefix that only its id has, or as `last`: the folder's latest."""
     if name == "last":
-        for session in await sessions.list(folder or ".", limit=1):
+        for session in await latest(sessions, folder or "."):
             return session
         raise ConfigError(
             f"No session has run in {Path(folder or '.').absolute()}; `code-agent sessions` lists them all."
