@@ -16,6 +16,9 @@ MAX_NOTE = 2000
 _MAX_TERMS = 64
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af]+")
 """Thai, Lao and CJK, where words are not set apart or carry their particles."""
+# Any other difference may matter: `Foo` is not `foo`, `src/.` is not `src/`, and in a snippet spaces count.
+_STOP = re.compile(r"(?<=[\w`)])(?:\.(?!\S)|\u3002)")
+_FINAL_STOP = re.compile(rf"{_STOP.pattern}\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +30,7 @@ class Note:
     type: NoteType
     text: str
     saved: float
-    """In seconds since the epoch. For a merged note, when it was last said."""
+    """In seconds since the epoch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,25 +54,28 @@ def best(notes: Sequence[Note], query: str, limit: int) -> list[Note]:
         # The look back comes last, so that the engine can skip ahead to the term.
         word = re.compile(rf"{re.escape(term)}(?!\w)(?<!\w{re.escape(term)})")
         for group in (holders, [at for at in holders if word.search(texts[at])]):
+            weight = math.log(1 + len(notes) / max(len(group), 1))
             for at in group:
-                scores[at] += math.log(1 + len(notes) / len(group))
+                scores[at] += weight
     found = (at for at, score in enumerate(scores) if score)
     return [notes[at] for at in heapq.nlargest(limit, found, key=scores.__getitem__)]
 
 
 def duplicates(notes: Sequence[Note]) -> Iterator[tuple[Note, Note]]:
-    """Each note with another of its type that has the same sentences, or starts with them.
+    """Each note with a newer one of its type that is the same, or starts with it. `notes` are newest first.
 
-    Only the start counts: after "Never do this.", the same sentence would mean the opposite.
+    Only the start counts: after "Never do this.", the same sentence would mean the opposite. And only a newer
+    note: a sentence that is said again alone may take back what once followed it.
     """
-    kept: tuple[tuple[str, ...], Note] | None = None
-    keyed = [((note.type, *_sentences(note.text)), note) for note in notes]
-    # In this order, a note comes right after those that begin with it, and the oldest of equals is first.
-    for key, note in sorted(keyed, key=lambda pair: (pair[0], -pair[1].id), reverse=True):
-        if kept and kept[0][: len(key)] == key:
-            yield note, kept[1]
-        else:
-            kept = key, note
+    keys = [(note.type, _FINAL_STOP.sub("", note.text)) for note in notes]
+    keepers: dict[tuple[NoteType, str], Note | None] = dict.fromkeys(keys)
+    for key, note in zip(keys, notes, strict=True):
+        if keeper := keepers[key]:
+            yield note, keeper
+            continue
+        for text in (key[1], *(note.text[: stop.start()] for stop in _STOP.finditer(note.text))):
+            if keepers.get((note.type, text), note) is None:
+                keepers[note.type, text] = note
 
 
 def _folded(text: str) -> str:
@@ -82,10 +88,3 @@ def _terms(query: str) -> Iterator[str]:
     yield from re.findall(r"\w{2,}", _UNSPACED.sub(" ", query))
     for run in _UNSPACED.findall(query):
         yield from (run[at : at + 2] for at in range(max(len(run) - 1, 1)))
-
-
-def _sentences(text: str) -> list[str]:
-    # Other differences may matter: `-x` is not `-X`, and in a snippet the indentation counts.
-    text = re.sub(r"(?<=\S) +(?=\S)", " ", unicodedata.normalize("NFC", text))
-    text = re.sub(r"^\w(?=[a-z]+ )", lambda first: first[0].lower(), text)
-    return re.split(r"(?<=[^\s.])\.(?:\s+|$)|\u3002\s*", re.sub(r"(?<=[^\s.])[.\u3002]$", "", text))

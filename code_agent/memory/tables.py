@@ -3,7 +3,6 @@
 import sqlite3
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import zip_longest
 
 from code_agent.memory.notes import TYPES, Note, NoteType, Organised, best, duplicates
@@ -64,16 +63,11 @@ def _forget(db: sqlite3.Connection, ids: Sequence[int]) -> list[Note]:
 
 
 def _organise(db: sqlite3.Connection, before: float) -> Organised:
-    notes = {note.id: note for note in _list(db)}
-    pairs = list(duplicates(list(notes.values())))
-    for gone, kept in pairs:
-        del notes[gone.id]
-        notes[kept.id] = replace(kept, saved=max(gone.saved, notes[kept.id].saved))
-        db.execute("DELETE FROM notes WHERE id = ?", (gone.id,))
-        db.execute("UPDATE notes SET saved = ? WHERE id = ?", (notes[kept.id].saved, kept.id))
-    stale = [note for note in notes.values() if note.type in _AGEING and note.saved < before]
+    merged = list(duplicates(_list(db)))
+    db.executemany("DELETE FROM notes WHERE id = ?", [(gone.id,) for gone, _ in merged])
+    stale = [note for note in _list(db) if note.type in _AGEING and note.saved < before]
     db.executemany("UPDATE notes SET stale = 1 WHERE id = ?", [(note.id,) for note in stale])
-    return Organised([(gone, notes[kept.id]) for gone, kept in pairs], stale)
+    return Organised(merged, stale)
 
 
 FORMAT = Format(

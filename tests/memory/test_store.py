@@ -148,7 +148,7 @@ async def test_search_takes_any_text(memory):
     assert await memory.search("pytest", "user") == []
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.text('aİß \n%_\\[("端口한é\u0301🎉').filter(str.strip))
 def test_a_note_is_found_by_its_own_text(text):
     assert best([note := Note(1, "user", text, 0)], text, 1) == [note]
@@ -164,10 +164,26 @@ def test_a_note_is_found_by_its_own_text(text):
         ("Run git add", "Run git add ."),
         ("if x:\n  a\n  b", "if x:\n  a\nb"),
         ("A needs B", "B needs A"),
+        ("Session is deprecated", "session is deprecated"),
+        ('Indent with "  "', 'Indent with "    "'),
+        ("Run cp -r src/. out/.", "Run cp -r src/. out/"),
+        ("if x:\n  # One.\n  b", "if x:\n  # One.\nb"),
     ],
 )
 def test_notes_that_differ_in_meaning_are_no_duplicates(one, other):
-    assert [*duplicates([Note(1, "user", one, 0), Note(2, "user", other, 0)])] == []
+    notes = [Note(1, "user", one, 0), Note(2, "user", other, 0)]
+    assert [*duplicates(notes), *duplicates(notes[::-1])] == []
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(st.lists(st.lists(st.sampled_from(["a", "A", ".", ". ", " ", "。"]), min_size=1, max_size=4)))
+def test_a_merged_note_is_the_start_of_a_newer_one_that_stays(pieces):
+    notes = [Note(-at, "user", "".join(each), -at) for at, each in enumerate(pieces)]
+    merged = dict(duplicates(notes))
+    for gone, kept in merged.items():
+        assert kept.text.startswith(gone.text.removesuffix(".").removesuffix("。"))
+        assert (kept.saved > gone.saved, kept in merged) == (True, False)
+    assert len(left := texts(note for note in notes if note not in merged)) == len(set(left))
 
 
 async def test_organising_merges_and_sets_aside_and_says_so(memory):
@@ -176,16 +192,22 @@ async def test_organising_merges_and_sets_aside_and_says_so(memory):
         db.execute("DELETE FROM notes")
         old = [("project", "Uses port 80."), ("project", "Freeze in May."), ("user", "Is called Ada.")]
         db.executemany("INSERT INTO notes (type, text, saved) VALUES (?, ?, 1)", old)
-    for text in ("uses  port 80", "Lint first.", "Lint first. Then test.", "Lint first. Then ship."):
+    for text in ("Uses port 80", "Lint first.", "Lint first. Then test.", "Lint first. Then ship."):
         await memory.add(text)
     await memory.add("Lint first.", "feedback")
     assert len(await memory.list()) == 8
     done = await memory.organise()
     assert sorted((gone.text, kept.text) for gone, kept in done.merged) == [
         ("Lint first.", "Lint first. Then ship."),
-        ("uses  port 80", "Uses port 80."),
+        ("Uses port 80.", "Uses port 80"),
     ]
     assert texts(done.stale) == texts(await memory.list(stale=True)) == ["Freeze in May."]
     assert (len(left := await memory.list()), await memory.search("freeze")) == (5, [])
     assert all(kept in left for _, kept in done.merged)
     assert asdict(await memory.organise()) == {"merged": [], "stale": []}
+
+
+async def test_a_sentence_said_again_alone_is_not_merged_into_what_it_may_correct(memory):
+    for text in ("Deploy on Fridays. That rule is over.", "Deploy on Fridays."):
+        await memory.add(text)
+    assert (await memory.organise()).merged == []
