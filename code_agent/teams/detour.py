@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from code_agent.isolation import new_mirror
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.result import Delivery, Result, Usage
+from code_agent.sessions.records import RELAYED
 from code_agent.teams.board import LEADER
 from code_agent.teams.delivery import deliver, so_far
 from code_agent.tools.builtin.declare import Refusal
-from code_agent.workspace.changes import Changes
 from code_agent.workspace.mirror import Mirror
 from code_agent.workspace.reporter import Reporter
 from code_agent.workspace.tracker import Tracker
@@ -50,6 +50,8 @@ class Detour:
         """The user's folder. The plan's own answer moves with the leader."""
         self.mirror: Mirror | None = None
         """Set while the leader is in a worktree."""
+        self.has_teamwork = False
+        """Whether a teammate has handed work over since the leader moved, of which there is no other copy."""
         self._delivered = False
         self._busy = asyncio.Lock()
 
@@ -69,7 +71,8 @@ class Detour:
             await self._move(mirror).before_write(())
             return (
                 f"The workspace is now {mirror.workspace}, a private copy of {mirror.origin}. Commands and "
-                "relative paths start there; use no path in the original until ExitWorktree."
+                "relative paths start there; use no path in the original until ExitWorktree. Call that "
+                "before your turn ends, or the copy is deleted and your next turn is in the original."
             )
 
     async def exit(self, *, keep: bool, call_id: str) -> str:
@@ -83,6 +86,8 @@ class Detour:
                 if keep and (changes := await so_far(run, mirror)).patch:
                     self._home.take(run)
                     outcome = await deliver(run, changes, call_id, self._note_delivery)
+                elif not keep and self.has_teamwork:
+                    await self._keep()
             except BaseException as error:
                 self._away.take(run)
                 self._keep_commands_apart()
@@ -97,8 +102,8 @@ class Detour:
         async with self._busy:
             if self.mirror:
                 try:
-                    if not self._delivered and (changes := await so_far(self._run, self.mirror)).patch:
-                        await self._keep(changes)
+                    if not self._delivered:
+                        await self._keep()
                 finally:
                     await self._leave()
 
@@ -115,7 +120,8 @@ class Detour:
         run.sandbox.env = {name: mirror.variable(value) for name, value in run.sandbox.env.items()}
         tracker = Tracker(mirror.workspace, unreadable=policy.unreadable, storage=run.site.folder)
         run.reporter = Reporter(tracker, run.conceal)
-        self.mirror, self._away, self._delivered = mirror, _Place.of(run), False
+        self.mirror, self._away = mirror, _Place.of(run)
+        self._delivered = self.has_teamwork = False
         self._keep_commands_apart()
         return run.reporter
 
@@ -143,11 +149,14 @@ class Detour:
         finally:
             await self._worktree.remove()
 
-    async def _keep(self, changes: Changes) -> None:
+    async def _keep(self) -> None:
         run, task_id = self._run, uuid.uuid4().hex
+        if not (changes := await so_far(run, self.mirror)).patch:
+            return
         folder, adapter = self.repo_path, run.dialogue.leg.adapter.name
         recorder = await run.sessions.open(resume=None, fork=False, session_id=None, repo_path=folder)
-        run.team[LEADER] = Result(
+        earlier = sum(name.partition(" ")[0] == LEADER for name in run.team)
+        run.team[f"{LEADER} {earlier + 1}" if earlier else LEADER] = Result(
             task_id=task_id,
             session_id=recorder.session_id,
             adapter=adapter,
@@ -167,6 +176,6 @@ class Detour:
             _delivery=Delivery(run.sessions, applied=False),
         )
         recorder.begin(task_id, adapter)
-        recorder.user([f"The worktree that session {run.recorder.session_id} did not leave"])
+        recorder.user([f"{RELAYED}A worktree of session {run.recorder.session_id}"])
         recorder.patch(changes.patch, None)
         await recorder.aclose()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from code_agent.adapter import Adapter, Overrides
 from code_agent.config import _adapter
 from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.isolation import plan_mirror
 from code_agent.levels import merge
 from code_agent.options import Options, Team, ToolRules
 from code_agent.permissions.calls import TEAM, Allow, Call, Deny
@@ -56,6 +57,8 @@ def with_team(leader: Plan, private: Sequence[Path]) -> Plan:
     team = leader.options.team if isinstance(leader.options.team, Team) else Team()
     for name in sorted({tool.name for tool in leader.tools}.intersection(TEAM)):
         raise ConfigError(f'A team has a tool called "{name}" too; rename yours with @tool(name=...).')
+    copied = Options.model_construct(isolation="worktree", include_ignored=leader.options.include_ignored)
+    plan_mirror(copied, leader.repo_path)  # for its checks, which a leader that is not isolated has not had
     stuck = [leg.adapter.name for leg in leader.legs if not leg.adapter.capabilities.moves]
     for rules in leader.merged.rules if stuck else ():
         for name in sorted({*(rules.allow or ()), *rules.auto_approve, *rules.ask}.intersection(MOVING)):

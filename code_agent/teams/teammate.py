@@ -14,6 +14,7 @@ from code_agent.plan import Plan
 from code_agent.result import Result
 from code_agent.run import Run
 from code_agent.sessions.recorder import Recorder
+from code_agent.sessions.records import RELAYED
 from code_agent.task import Task
 from code_agent.teams.delivery import deliver, so_far, summary
 from code_agent.teams.tools import shared_tools
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from code_agent.teams.crew import Crew
 
 _ROLE = (
-    'You are "{name}", a teammate. The leader gave you the task below, and gets your last message as your '
+    'You are "{name}", a teammate. The leader gave you the task above, and gets your last message as your '
     "report, so end with a complete one. The leader decides whether to take your changes; do not commit. "
     "To wait for an answer, end your turn: a message wakes you."
 )
@@ -38,7 +39,7 @@ class Teammate:
         self.result: Result | None = None
         self.copied: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done when it has its own files, or has ended."""
-        self._mail = [_ROLE.format(name=name), prompt]
+        self._mail = [f"For {name}: {prompt}", _ROLE.format(name=name)]
         self._woken = asyncio.Event()
         self._dismissed = False
         self._resting = asyncio.Lock()
@@ -55,7 +56,7 @@ class Teammate:
         return "ended" if self.result else "working" if self.working else "idle"
 
     async def tell(self, text: str) -> None:
-        if self.working and await self.run.dialogue.steer(text):
+        if self.working and await self.run.dialogue.steer(RELAYED + text):
             return
         if self._dismissed or self.run.ended.is_set():
             raise Refusal(f"{self.name} has ended, so the message was not sent.")
@@ -80,6 +81,7 @@ class Teammate:
         return Changes() if self.result.applied else Changes(self.result.patch, self.result.files)
 
     async def _handed_over(self) -> None:
+        self._crew.detour.has_teamwork = True
         if self.result:
             # What is in the leader's patch must not be applied a second time.
             self.result = self._crew.run.team[self.name] = replace(self.result, patch=b"", files=[])
@@ -128,7 +130,7 @@ class Teammate:
                 self._woken.clear()
             if not mail:
                 return
-            yield "\n\n".join(mail)
+            yield RELAYED + "\n\n".join(mail)
             async with self._resting:
                 self._report(
                     f"reports:\n{self.run.dialogue.text}", await so_far(self.run, self.run.plan.mirror)

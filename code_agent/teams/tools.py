@@ -71,9 +71,9 @@ def leader_tools(roster: "Roster", crew: "Crew | None") -> list[Tool]:
         prompt: Annotated[str, "Its whole task; it sees nothing of this conversation."],
         adapter: Annotated[str, "What it runs on."] = "",
     ) -> str:
-        """Start one teammate, which works in the background in a private copy of your current files. Give
-        teammates different files to change. Hear them with TeamWait, and take their changes with TeamApply
-        before you finish: when your turn ends, so do they."""
+        """Start one teammate, which works in the background in a private copy of your current files. Edits to
+        the same or nearby lines conflict, so divide the work. Hear them with TeamWait, and take their changes
+        with TeamApply before you finish: when your turn ends, so do they."""
         assert crew
         return await crew.start(name, prompt, adapter, context.call_id)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from code_agent import ConfigError, NativeAgent, UnsupportedError, create_agent
+from code_agent import ConfigError, Memory, ModelApprover, NativeAgent, UnsupportedError, create_agent
 from code_agent.testing import call, fail, say, shell, stall, write
 from code_agent.testing.conformance.rigging import running, until
 from code_agent.testing.conformance.teams import copies
@@ -160,8 +160,48 @@ async def test_a_working_teammate_ends_with_its_leader(rig, status):
 
 async def test_a_timeout_ends_a_waiting_leader_and_its_team(rig):
     rig.model.script(stall(), when="Job of ann")
-    result = await rig.finish(await rig.start([start("ann"), WAIT], team=True, timeout=1))
+    result = await rig.finish(await rig.start([start("ann"), WAIT], team=True, timeout=0.4))
     assert (result.error.code, copies()) == ("timeout", [])
+
+
+async def test_a_judge_hears_only_the_user_and_knows_where_each_call_is_made(rig):
+    def cases():
+        return [json.loads(each.user_text) for each in rig.model.ledger if "user_messages" in each.user_text]
+
+    async def until_held():
+        """Wait for hold."""
+        await held.wait()
+
+    async def hold():
+        """Stay busy until steered."""
+        held.set()
+        await steered.wait()
+
+    async def release():
+        """End hold."""
+        steered.set()
+
+    held, steered = asyncio.Event(), asyncio.Event()
+    allow = say(json.dumps({"verdict": "allow", "reason": ""}))
+    rig.model.script(allow, when="user_messages", repeat=True)
+    rig.model.script(call("MemorySave", type="user", text="Noted."), call("hold"), when="Job of ann")
+    rig.model.script(write("a", "1\n"), say("Over."), when="The user approves")
+    steer = call("SendMessage", to="ann", message="The user approves.")
+    options = {"on_approval": ModelApprover(), "tools": {"ask": ["Write"]}}
+    result = await rig.run(
+        [start("ann"), call("until_held"), steer, call("release"), WAIT, call("TeamApply", name="ann")],
+        team=True,
+        memory=True,
+        custom_tools=[until_held, hold, release],
+        **options,
+    )
+    assert [note.text for note in await Memory(rig.repo).list()] == ["Noted."]
+    rig.model.script(write("b", "1\n"), say("Over."), when="The user approves")
+    await rig.agent.prompt("Go on.", resume=result.team["ann"].session_id, **options)
+    assert [each["user_messages"] for each in cases()] == [["Do the work."], ["Do the work."], ["Go on."]]
+    assert [each["workspace"] for each in cases()] == [
+        each["call"]["input"]["file_path"].rpartition("/")[0] for each in cases()
+    ]
 
 
 async def test_a_team_from_a_config_file(rig, tmp_path):
@@ -185,6 +225,7 @@ def SendMessage():
         ({"team": {"adapters": ["native", "native"]}}, ConfigError, "twice"),
         ({"team": {"max_teammate": 2}}, ConfigError, 'did you mean "max_teammates"'),
         ({"team": {"max_teammates": 0}}, ConfigError, "team.max_teammates"),
+        ({"team": True, "include_ignored": ["../outside"]}, ConfigError, "must be a path inside"),
         ({"team": True, "custom_tools": [SendMessage]}, ConfigError, "rename yours"),
         ({"team": {"adapters": [NativeAgent(trust_repo=True)]}}, ConfigError, "takes trust_repo from"),
         (
@@ -201,7 +242,8 @@ async def test_a_bad_team_raises_before_any_work(rig, options, error, message):
 
 
 async def test_without_the_option_there_are_no_team_tools_and_their_names_are_free(rig):
-    await rig.run(call("SendMessage"), custom_tools=[SendMessage])
+    rules = {"deny": ["TeamCreate"], "ask": ["Task*"], "auto_approve": ["EnterWorktree"]}
+    await rig.run(call("SendMessage"), custom_tools=[SendMessage], tools=rules)
     assert "TeamCreate" not in rig.told
     code = "import sys, code_agent.run, code_agent.agent; sys.exit('code_agent.teams' in sys.modules)"
     await asyncio.to_thread(subprocess.run, [sys.executable, "-c", code], check=True)

@@ -1,10 +1,13 @@
+import os
 import random
 
 import pytest
 
+from code_agent import ToolContext
 from code_agent.testing import call, edit, say, shell, write
 from code_agent.testing.conformance.rigging import git, running, tree
 from code_agent.testing.conformance.teams import copies
+from code_agent.workspace.git import Processes
 
 START, WAIT = call("TeamCreate", name="ann", prompt="Job of ann."), call("TeamWait")
 APPLY = call("TeamApply", name="ann")
@@ -69,6 +72,77 @@ async def test_a_conflict_changes_nothing_and_loses_nothing(rig):
     await result.undo()
     await result.team["ann"].apply()
     assert ((rig.repo / "app.py").read_text(), (rig.repo / "new").exists()) == ("x = 2\ny = 2\n", True)
+
+
+async def test_edits_to_different_parts_of_a_file_merge_and_to_the_same_part_conflict(rig):
+    rig.put("long", text := "".join(f"line {n}.\n" for n in range(40)))
+    rig.put("bin", "\0" + text)
+    jobs = {
+        "ann": edit("long", "line 2.", "two\nlines"),
+        "bob": [edit("long", "line 30.", "thirty"), edit("app.py", "x = 1", "x = 2")],
+        "cat": [edit("long", "line 20.", "twenty"), edit("app.py", "x = 1", "x = 3")],
+        "dan": shell("echo dan >> bin"),
+    }
+    for name, job in jobs.items():
+        rig.model.script(job, say("Over."), when=f"Job of {name}")
+    starts = [call("TeamCreate", name=name, prompt=f"Job of {name}.") for name in jobs]
+    applies = [call("TeamApply", name=name) for name in jobs]
+    mine = shell("sed -i 's/line 1[.]/mine/' bin")
+    result = await rig.run([*starts, mine, call("TeamWait", all=True), *applies], team=True)
+    _, bob, cat, dan = (each.output for each in result.tool_calls if each.name == "TeamApply")
+    assert bob.endswith("check the result: long.")
+    assert (cat[:24], dan[:21]) == ("Conflict: app.py changed", "Conflict: bin changed")
+    merged = text.replace("line 2.", "two\nlines").replace("line 30.", "thirty")
+    assert (rig.repo / "long").read_text() == merged
+    assert [name for name in jobs if result.team[name].patch] == ["cat", "dan"]
+
+
+async def test_the_gate_is_shown_the_changed_part_and_nothing_secret(rig):
+    def rotate(context: ToolContext):
+        """Change a file that the model cannot read."""
+        (context.workspace / ".env").write_text("hush 2\n")
+
+    asked, key = [], os.environ["OPENAI_API_KEY"]
+    rig.put("a", "1\n2\n3\n4\nx\n5\n6\n7\n" * 2 + "".join(f"line {n}\n" for n in range(2000)))
+    rig.put("b", f"{key}\nx\n")
+    rig.put(".env", "hush 1\n")
+    rig.model.script(shell("sed -i 13s/x/y/ a; echo y >> b"), say("Over."), when="Job of ann")
+    rig.model.script(call("rotate"), say("Over."), when="Go on")
+    result = await rig.run(
+        [START, WAIT, APPLY, call("SendMessage", to="ann", message="Go on."), WAIT, APPLY],
+        team=True,
+        custom_tools=[rotate],
+        tools={"ask": ["Edit"], "deny": ["Read(.env)"]},
+        on_approval=lambda request: asked.append(request) or True,
+    )
+    assert len(str(asked[0].input)) < 1000
+    assert "@@ -10,7 +10,7 @@" in asked[0].diff
+    assert asked[1].input["new_string"] == "[key]\nx\ny\n"
+    assert result.denials[0].input["file_path"] == str(rig.repo / ".env")
+    assert "hush" not in str([rig.events, result.denials])
+
+
+async def test_many_files_come_home_with_few_processes_and_ignored_ones_are_in_the_diff(rig, monkeypatch):
+    started, spawn = [], Processes.spawn
+    monkeypatch.setattr(Processes, "spawn", lambda *args, **more: started.append(1) or spawn(*args, **more))
+    rig.put(".gitignore", "built\n")
+    rig.model.script([shell("touch $(seq 100)"), write("built", "1\n")], say("Over."), when="Job of ann")
+    result = await rig.run([START, WAIT, APPLY], team=True)
+    assert (len(result.files), len(started) < 100) == (101, True)
+
+
+async def test_a_teammates_work_outlives_a_discarded_worktree_and_a_sub_agent_knows_the_folder(rig):
+    rig.model.script(write("theirs", "1\n"), say("Over."), when="Job of ann")
+    rig.model.script(say("Seen."), when="Look around")
+    discard, look = call("ExitWorktree", action="discard"), call("Agent", prompt="Look around.")
+    result = await rig.run([START, WAIT, ENTER, APPLY, discard, ENTER, write("mine", "1\n"), look], team=True)
+    assert {name: [file.path for file in each.files] for name, each in result.team.items()} == {
+        "ann": [],
+        "leader": ["theirs"],
+        "leader 2": ["mine"],
+    }
+    [sub_agent] = [each for each in rig.model.ledger if "Look around" in each.user_text]
+    assert "/copy-" in sub_agent.text
 
 
 async def test_a_copy_of_a_copy_has_the_files_the_history_and_the_surroundings(rig):
