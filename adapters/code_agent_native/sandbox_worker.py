@@ -1,6 +1,7 @@
 """What runs inside a sandbox, after the source of `backends/folder.py`: one operation for each start.
 
-It suits Python 3.8. The request is JSON in base64, in the first argument, and the answer is JSON.
+It suits Python 3.8. The request is JSON, compressed and in base64, in the first argument. The answer is JSON,
+and the rest of a long list follows on further lines.
 """
 
 import base64
@@ -11,6 +12,7 @@ import select
 import signal
 import sys
 import time
+import zlib
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +23,14 @@ BATCH_BYTES = 4 * 2**20
 KEPT = 2**16
 """Of each end of a command's output, between two looks."""
 MARK = "CODE_AGENT_COMMAND"
+ADOPT_ORPHANS = 36
+"""PR_SET_CHILD_SUBREAPER: a daemon, which may drop the mark, stays the worker's child."""
 
 
-def read(folder: "Folder", paths: Any, limit: Any) -> Any:
-    """The first files' contents, as many as make a batch. One that cannot be read has its error instead."""
+def read(folder: "Folder", paths: Any, start: int, limit: Any) -> Any:
+    """A batch of content: each file's from `start`, with whether it goes on, or else its error."""
     found: Any = []
-    size = 0
+    room = BATCH_BYTES
     for path in paths:
         try:
             with folder.open(path) as file:
@@ -34,10 +38,14 @@ def read(folder: "Folder", paths: Any, limit: Any) -> Any:
                     raise OSError(
                         f"{file.name} is larger than {limit >> 20} MB; use a command on it instead."
                     )
-                found.append(base64.b64encode(file.read()).decode())
+                file.seek(start)
+                data = file.read(room)
         except OSError as error:
-            found.append(failure(error))
-        if (size := size + len(found[-1])) > BATCH_BYTES:
+            found.append({"error": failure(error)})
+            continue
+        room -= len(data)
+        found.append({"data": base64.b64encode(data).decode(), "more": not room})
+        if not room:
             break
     return found
 
@@ -61,6 +69,10 @@ def run(folder: "Folder", job: str, script: Any, env: Any, withheld: Any) -> int
     """Run a command until it ends or `stop` is called. Its output waits in the job's folder for `look`."""
     import subprocess  # here, since every file operation would pay for it
 
+    with suppress(ImportError, OSError, AttributeError):  # only Linux has it
+        import ctypes
+
+        ctypes.CDLL(None).prctl(ADOPT_ORPHANS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     source = take(folder, script)
     os.makedirs(job, 0o700, exist_ok=True)
     with open(f"{job}/script", "wb") as file:
@@ -85,7 +97,7 @@ def run(folder: "Folder", job: str, script: Any, env: Any, withheld: Any) -> int
 def supervise(process: Any, pipe: int, job: str) -> int:
     parent, open_pipes = os.getppid(), [pipe]
     try:
-        while process.poll() is None and not os.path.exists(f"{job}/stop") and os.getppid() == parent:
+        while not reap(process) and not os.path.exists(f"{job}/stop") and os.getppid() == parent:
             if select.select(open_pipes, [], [], 0.02)[0] and not keep(job, os.read(pipe, 2**20)):
                 open_pipes.clear()
     finally:
@@ -95,6 +107,18 @@ def supervise(process: Any, pipe: int, job: str) -> int:
     if select.select(open_pipes, [], [], 0)[0]:
         keep(job, os.read(pipe, 2**20))
     return int(process.wait())
+
+
+def reap(process: Any) -> bool:
+    """Collect the children that have ended, or a daemon would seem to live on. Whether the shell has."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == process.pid:
+                status = ended[1]
+                process.returncode = (
+                    -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                )
+    return process.returncode is not None
 
 
 def keep(job: str, data: bytes) -> bool:
@@ -111,16 +135,24 @@ def keep(job: str, data: bytes) -> bool:
 
 
 def kill(job: str) -> None:
-    """End a command's processes by their variable, which finds those that have left its group too."""
+    """End a command's processes that have left its group: our children, and those with its variable."""
     mark, deadline = os.fsencode(f"{MARK}={job}"), time.monotonic() + 5
     found = os.path.isdir("/proc")
     while found and time.monotonic() < deadline:
         found = False
         for pid in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
-                if mark in file.read().split(b"\0"):
+            with suppress(OSError, ValueError):
+                state, parent = about(pid, "stat").rpartition(b")")[2].split()[:2]
+                if state != b"Z" and (
+                    int(parent) == os.getpid() or mark in about(pid, "environ").split(b"\0")
+                ):
                     os.kill(int(pid), signal.SIGKILL)
                     found = True
+
+
+def about(pid: str, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
 
 
 def stop(folder: "Folder", job: str) -> None:
@@ -149,13 +181,15 @@ def failure(error: OSError) -> Any:
 
 
 def main(folder_class: Any) -> None:
-    root, name, *arguments = json.loads(base64.b64decode(sys.argv[1]))
+    root, name, *arguments = json.loads(zlib.decompress(base64.b64decode(sys.argv[1])))
     folder = folder_class(root)
     own: Any = {"read": read, "write": write, "run": run, "stop": stop, "look": look}
     try:
-        answer = {
-            "value": own[name](folder, *arguments) if name in own else getattr(folder, name)(*arguments)
-        }
+        value = own[name](folder, *arguments) if name in own else getattr(folder, name)(*arguments)
     except OSError as error:
-        answer = {"error": failure(error)}
-    json.dump(answer, sys.stdout)
+        print(json.dumps({"error": failure(error)}))
+        return
+    # Parsing one long line would hold up every thread of the host's.
+    starts = range(0, len(value), 1000) if name == "walk" else ()
+    first, *rest = [value[start : start + 1000] for start in starts] or [value]
+    print(*map(json.dumps, [{"value": first, "lines": len(rest)}, *rest]), sep="\n")

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import secrets
+import zlib
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -33,6 +34,7 @@ _COMMAND_SECONDS = 24 * 3600.0
 """Given no timeout, some clients apply a short one of their own."""
 _INLINE = 32_000
 """The most bytes that travel in an argument; Linux refuses one over 128 KB."""
+_BATCH = 4000
 _HARMLESS = re.compile(r"PATH|HOME|LANG|LC_\w+|TZ|TERM|TMPDIR|SSL_CERT_(FILE|DIR)|\w+_CA_(BUNDLE|CERTS)")
 
 
@@ -66,27 +68,43 @@ class SandboxBackend:
         return dict(self._wait(self._ask("entries", folder)))
 
     def walk(self, folder: str) -> Iterable[FileInfo]:
-        return [FileInfo(*fields) for fields in self._wait(self._ask("walk", folder))]
+        return self.walk_without(folder, ())
+
+    def walk_without(self, folder: str, skipped: Sequence[str]) -> Iterable[FileInfo]:
+        return [FileInfo(*fields) for fields in self._wait(self._ask("walk", folder, skipped))]
 
     def open(self, path: str) -> BinaryIO:
-        [found] = self._wait(self._ask("read", [path], MAX_WHOLE_FILE))
-        if not isinstance(found, str):
-            raise OSError(*found)
-        return io.BytesIO(base64.b64decode(found))
+        [first] = self._wait(self._ask("read", [path], 0, MAX_WHOLE_FILE))
+        return io.BytesIO(self._content(path, first))
 
     def read_many(self, paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """Those that can be read, in a few round trips."""
-        start = 0
-        while batch := paths[start : start + 500]:
-            while len(batch) > 1 and len(json.dumps(batch)) > _INLINE:
+        start, count = 0, _BATCH
+        while batch := paths[start : start + count]:
+            while len(batch) > 1 and len(_packed(batch)) > _INLINE:
                 batch = batch[: len(batch) // 2]
-            found = self._wait(self._ask("read", batch, None))
-            start += len(found)
-            pairs = zip(batch, found, strict=False)
-            yield from ((path, base64.b64decode(data)) for path, data in pairs if isinstance(data, str))
+            found = self._wait(self._ask("read", batch, 0, None))
+            start, count = start + len(found), min(_BATCH, 2 * len(found) + 100)
+            for path, first in zip(batch, found, strict=False):
+                if "error" not in first:
+                    with suppress(FileNotFoundError):
+                        yield path, self._content(path, first)
+
+    def _content(self, path: str, piece: Any) -> bytes:
+        """A file from its first piece on. No answer grows with the file, so none outlasts the timeout."""
+        content = io.BytesIO()
+        while "error" not in piece:
+            content.write(base64.b64decode(piece["data"]))
+            if not piece["more"]:
+                return content.getvalue()
+            [piece] = self._wait(self._ask("read", [path], content.tell(), None))
+        raise OSError(*piece["error"])
 
     def write(self, path: str, data: bytes, kind: Kind | None = None) -> None:
         self._wait(self._ask("write", path, self._wait(self._send(data)), kind))
+
+    def rename(self, source: str, target: str) -> bool:
+        return bool(self._wait(self._ask("rename", source, target)))
 
     def delete(self, path: str) -> None:
         self._wait(self._ask("delete", path))
@@ -146,16 +164,12 @@ class SandboxBackend:
         return {"file": f"/{name}"}
 
     async def _ask(self, *request: object, timeout: float = FILE_SECONDS) -> Any:
-        packed = base64.b64encode(json.dumps([self.folder, *request]).encode()).decode()
         # Isolated, or a json.py in the workspace would be imported.
-        words = "python3", "-I", "-S", "-c", _worker(), packed
+        words = "python3", "-I", "-S", "-c", _worker(), _packed([self.folder, *request])
         done = await self._reach(lambda: self.session.exec(*words, shell=False, timeout=timeout), timeout)
         with suppress(ValueError):
             small = len(done.stdout) < 2**20
-            answer = json.loads(done.stdout) if small else await asyncio.to_thread(json.loads, done.stdout)
-            if "error" in answer:
-                raise OSError(*answer["error"])
-            return answer["value"]
+            return _answer(done.stdout) if small else await asyncio.to_thread(_answer, done.stdout)
         said = (done.stderr or done.stdout)[-500:].decode(errors="replace").strip()
         raise ConnectionError(
             f"python3 ended with code {done.exit_code} in the sandbox; is it installed there? {said}"
@@ -185,6 +199,22 @@ class SandboxBackend:
             raise ConnectionError(
                 "The event loop of the sandbox's session is blocked, or has ended."
             ) from None
+
+
+def _packed(request: object) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(request).encode(), 1)).decode()
+
+
+def _answer(printed: bytes) -> Any:
+    """Raises the worker's OSError, or ValueError if it is no whole answer."""
+    answer, *rest = map(json.loads, io.BytesIO(printed))
+    if "error" in answer:
+        raise OSError(*answer["error"])
+    if len(rest) != answer["lines"]:
+        raise ValueError("The answer is cut short.")
+    for items in rest:
+        answer["value"] += items
+    return answer["value"]
 
 
 @cache

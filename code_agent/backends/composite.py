@@ -1,13 +1,16 @@
 """Several backends as one tree."""
 
+import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import BinaryIO
 
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.protocol import REGULAR, Backend, FileInfo, Kind
+from code_agent.backends.tables import PersistentBackend
 from code_agent.errors import ConfigError
 
 
@@ -17,6 +20,18 @@ def within(path: str, folder: str) -> bool:
 
 def is_host(backend: Backend) -> bool:
     return isinstance(backend, FilesystemBackend) and backend.root is None
+
+
+def store_of(backend: Backend) -> Path | None:
+    """Where a backend keeps its files on the host's disk."""
+    if isinstance(backend, FilesystemBackend):
+        return backend.root
+    return backend.path if isinstance(backend, PersistentBackend) else None
+
+
+def place_of(backend: Backend) -> Path:
+    """The same for two backends that hold the same files. One with no store gets a made-up place."""
+    return store_of(backend) or Path(os.devnull, str(id(getattr(backend, "session", backend))))
 
 
 def checked(backend: object, where: str) -> Backend:
@@ -42,7 +57,7 @@ class Routes:
                     "or make it the default backend or the first environment."
                 )
         # Its files would have two names, and a rule would hold for only one of them.
-        if len({str(getattr(each, "path", id(each))) for each in self.table.values()}) < len(self.table):
+        if len({*map(place_of, self.table.values())}) < len(self.table):
             raise ConfigError("One backend is given for two places; give each place its own.")
 
     def prefix(self, path: str) -> str | None:
@@ -64,13 +79,19 @@ class Routes:
             return {**backend.entries(inner), **routed}
         return routed
 
-    def walk(self, folder: str) -> Iterable[FileInfo]:
+    def walk(self, folder: str, skipped: Sequence[str] = ()) -> Iterable[FileInfo]:
+        """The folders in `skipped` may be left out."""
         below = self._below(folder)
         for start in below if below and self.prefix(folder) is None else [folder, *below]:
             prefix = self.prefix(start)
-            with self._route(start) as (backend, inner):
-                found = [replace(info, path=f"{prefix}{info.path}") for info in backend.walk(inner)]
-            yield from (info for info in found if not below or self.prefix(info.path) == prefix)
+            # A folder that holds a route need not exist otherwise.
+            ignored = (FileNotFoundError,) if below and start.rstrip("/") != prefix else ()
+            with suppress(*ignored), self._route(start) as (backend, inner):
+                own = [each[len(prefix or "") :] for each in skipped if self.prefix(each) == prefix]
+                without = own and getattr(backend, "walk_without", None)
+                listed = without(inner, own) if without else backend.walk(inner)
+                found = (replace(info, path=f"{prefix}{info.path}") for info in listed)
+                yield from (info for info in found if not below or self.prefix(info.path) == prefix)
 
     def open(self, path: str) -> BinaryIO:
         with self._route(path) as (backend, inner):
@@ -81,6 +102,14 @@ class Routes:
             raise OSError(f"{path} is a folder; name a file in it.")
         with self._route(path) as (backend, inner):
             backend.write(inner, data, kind)
+
+    def rename(self, source: str, target: str) -> bool:
+        """Move a file in one step, with its whole mode. False if no one backend can."""
+        with self._route(source) as (backend, old):
+            rename, prefix = getattr(backend, "rename", None), self.prefix(source) or ""
+            if not rename or self.prefix(target) != prefix:
+                return False
+            return rename(old, target[len(prefix) :]) is not False
 
     def delete(self, path: str) -> None:
         with self._route(path) as (backend, inner):

@@ -1,7 +1,7 @@
 """The host's own disk."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,13 +29,19 @@ class FilesystemBackend:
         return self._folder.entries(folder)
 
     def walk(self, folder: str) -> Iterable[FileInfo]:
-        return [FileInfo(*fields) for fields in self._folder.walk(folder)]
+        return self.walk_without(folder, ())
+
+    def walk_without(self, folder: str, skipped: Sequence[str]) -> Iterable[FileInfo]:
+        return [FileInfo(*fields) for fields in self._folder.walk(folder, skipped)]
 
     def open(self, path: str) -> BinaryIO:
         return self._folder.open(path)
 
     def write(self, path: str, data: bytes, kind: Kind | None = None) -> None:
         self._folder.write(path, data, kind)
+
+    def rename(self, source: str, target: str) -> bool:
+        return self._folder.rename(source, target)
 
     def delete(self, path: str) -> None:
         self._folder.delete(path)

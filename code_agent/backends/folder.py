@@ -5,9 +5,10 @@ A sandbox runs this source too, so it imports only the standard library and suit
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -101,7 +102,7 @@ class Folder:
                 for each in scan
             }
 
-    def walk(self, folder: str) -> list[list[Any]]:
+    def walk(self, folder: str, skipped: Sequence[str] = ()) -> list[list[Any]]:
         found, pending = [], [(folder.rstrip("/"), self.place(folder))]
         os.scandir(pending[0][1]).close()  # or a root that is gone would look empty
         while pending:
@@ -111,7 +112,7 @@ class Folder:
                     with suppress(OSError):
                         if not each.is_dir(follow_symlinks=False):
                             found.append(_describe(f"{name}/{each.name}", each.path))
-                        elif each.name != ".git":
+                        elif each.name != ".git" and f"{name}/{each.name}" not in skipped:
                             pending.append((f"{name}/{each.name}", each.path))
         return found
 
@@ -124,6 +125,18 @@ class Folder:
             for folder, _, _ in () if os.path.islink(place) else os.walk(place, topdown=False):
                 os.rmdir(folder)
         store(place, data, kind)
+
+    def rename(self, source: str, target: str) -> bool:
+        """False if they are on different file systems."""
+        source, target = self.place(source, follow=False), self.place(target, follow=False)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return False
+        return True
 
     def delete(self, path: str) -> None:
         os.unlink(self.place(path, follow=False))

@@ -11,6 +11,8 @@ from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 from code_agent.backends.composite import Routes, within
 from code_agent.backends.protocol import FileInfo
 
+_MAX_SKIPPED = 200
+
 
 class Ignored:
     """Tells which paths below `folder` git would leave out, by the present rules. Making it blocks."""
@@ -33,13 +35,23 @@ class Ignored:
             return True
         if not self._rules:
             return False
-        folder = posixpath.dirname(path)
-        if folder not in self._folders:
-            self._folders[folder] = self(folder, "/")
-        return self._folders[folder] or self._matches(path, end)
+        return self.folder(posixpath.dirname(path)) or self._matches(path, end)
+
+    def folder(self, path: str) -> bool:
+        if path not in self._folders:
+            self._folders[path] = self(path, "/")
+        return self._folders[path]
+
+    def folders(self) -> list[str]:
+        """The ignored folders that were met so far, which a walk may pass over; the highest first."""
+        met = self._folders
+        tops = (path for path, ignored in met.items() if ignored and not met.get(posixpath.dirname(path)))
+        return sorted(tops, key=len)[:_MAX_SKIPPED]
 
     def _matches(self, path: str, end: str) -> bool:
-        for above in map(str, PurePosixPath(path).parents):
+        above = path
+        while above != "/":
+            above = posixpath.dirname(above)
             if (rules := self._rules.get(above)) and self._same(above, path):
                 answer = rules.check_file(path[len(above) :].lstrip("/") + end).include
                 if answer is not None:

@@ -11,10 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from code_agent.backends.composite import Routes, checked, is_host, within
-from code_agent.backends.filesystem import FilesystemBackend
+from code_agent.backends.composite import Routes, checked, is_host, place_of, store_of, within
 from code_agent.backends.protocol import Backend, Shell
-from code_agent.backends.tables import PersistentBackend
 from code_agent.errors import ConfigError
 from code_agent.permissions.calls import Call, path_arguments
 from code_agent.permissions.gate import BadInput
@@ -61,6 +59,8 @@ class Mounts(Routes):
         self.virtual = {prefix: each for prefix, each in self.table.items() if not is_host(each)}
         self.changing = threading.Lock()
         self.instructions = ""
+        self.other_writers = False
+        """Whether the caller's own code may change a backend on the task's behalf."""
 
     @property
     def stores(self) -> list[Path]:
@@ -69,11 +69,8 @@ class Mounts(Routes):
 
     @property
     def claimed(self) -> list[Path]:
-        """What a task that writes takes its turn on. One with no place on the disk gets a made-up one."""
-        return [
-            store_of(each) or Path(os.devnull, f"{type(each).__name__}-{id(getattr(each, 'session', each))}")
-            for each in self.virtual.values()
-        ]
+        """What a task that writes takes its turn on."""
+        return [*map(place_of, self.virtual.values())]
 
     def on_host(self, path: str | Path) -> bool:
         return self.local and self.prefix(str(path)) == ""
@@ -122,7 +119,9 @@ class Mounts(Routes):
             if chosen is None and isinstance(workdir, str) and workdir.startswith("/"):
                 name = self.owner(posixpath.normpath(workdir))
             if workdir and name in self.shells:
-                input["workdir"] = self._locate(workdir, name or None)
+                input["workdir"] = folder = self._locate(workdir, name or None)
+                if isinstance(folder, str) and self.prefix(folder) != self.environments[name]:
+                    raise BadInput(f"Only the file tools reach {workdir}; choose another workdir.")
             return replace(call, input=input | ({"environment": name} if self.named else {}))
         for key in path_arguments(call.name):
             written = input.get(key) or ("." if key == "path" else None)
@@ -139,9 +138,9 @@ class Mounts(Routes):
         on_host = self.local and name == self.default
         home = str(self.workspace) if on_host else self.environments[name] or "/"
         joined = posixpath.join(home, os.path.expanduser(written) if on_host else written)
-        # A path that a command has printed.
-        shell = self.shells.get(name)
-        if shell and within(joined, shell.folder) and not within(joined, home):
+        # A path that a command has printed, unless it is one of this tree's too.
+        known = within(joined, home) or (not chosen and self.prefix(joined) is not None)
+        if (shell := self.shells.get(name)) and within(joined, shell.folder) and not known:
             joined = f"{home}/{joined[len(shell.folder) :]}"
         path, escapes = "/", not on_host and written.split("/")[0] == "~"
         for part in joined.split("/"):
@@ -153,12 +152,6 @@ class Mounts(Routes):
         if chosen and self.owner(path) != chosen:
             raise BadInput(f"{written} is outside the environment {chosen}; use a path inside {home}.")
         return joined if self.on_host(path) else path
-
-
-def store_of(backend: Backend) -> Path | None:
-    if isinstance(backend, FilesystemBackend):
-        return backend.root
-    return backend.path if isinstance(backend, PersistentBackend) else None
 
 
 def _environments(backend: object) -> dict[str, Backend]:

@@ -10,6 +10,8 @@ from code_agent.backends.mounts import Mounts
 from code_agent.backends.policy import MountedPolicy
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.levels import Merged
+from code_agent.permissions.calls import BUILT_IN
+from code_agent.tools.functions import as_tool
 
 
 def mounted_policy(
@@ -47,6 +49,10 @@ def mounted_policy(
                 f"{option} works on folders of the host's disk, so it cannot go with this backend; "
                 "leave one of them out."
             )
+    writing = any(
+        not (tool.read_only or tool.name in BUILT_IN) for tool in map(as_tool, options.custom_tools)
+    )
+    mounts.other_writers = writing or bool(merged.servers or merged.overrides.hooks)
     if mounts.local:
         _check_apart(mounts, folders)
     policy = MountedPolicy(mounts, options, merged.rules, folders, custom, private)

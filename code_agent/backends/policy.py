@@ -1,7 +1,7 @@
 """The policy of a task with backends."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from code_agent.backends.composite import within
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.mounts import NAME, Mounts
+from code_agent.backends.protocol import Shell
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.options import Options, ToolRules
 from code_agent.permissions.calls import READERS, WRITERS, Access, accesses, path_arguments
@@ -51,15 +52,24 @@ class MountedPolicy(Policy):
             virtual=not mounts.local,
         )
         self._members: dict[str, Policy] = {"": self} if mounts.local else {}
+        self._aliases: dict[str, tuple[str, Policy]] = {}
+        """By prefix: where the files really are, and the rules that forbid them by that name."""
         for prefix, backend in mounts.virtual.items():
             name = mounts.owner(prefix)
             homes = [prefix or "/", mounts.environments[name] or "/", mounts.top]
             homes = [each for each in dict.fromkeys(homes) if within(prefix, each)]
             rules = _rules_in(name, levels, mounts)
             member = Policy(mode, rules, [*map(Path, homes)], custom=custom, virtual=True)
-            if isinstance(backend, FilesystemBackend) and (root := backend.root) and mode != "permissive":
-                stores = (each for each in credential_stores([root], closed) if root in each.parents)
-                member._stores = tuple(f"{prefix}/{each.relative_to(root)}/" for each in stores)
+            if isinstance(backend, FilesystemBackend) and (root := backend.root):
+                self._aliases[prefix] = str(root), _forbidding(rules, folders, custom, virtual=False)
+                if mode != "permissive":
+                    stores = (each for each in credential_stores([root], closed) if root in each.parents)
+                    member._stores = tuple(f"{prefix}/{each.relative_to(root)}/" for each in stores)
+            elif isinstance(backend, Shell) and (folder := backend.folder.rstrip("/")) != prefix:
+                self._aliases[prefix] = (
+                    folder,
+                    _forbidding(rules, [Path(backend.folder)], custom, virtual=True),
+                )
             self._members[prefix] = member
         for name, shell in mounts.shells.items():
             # Nothing there keeps a command from writing, which is what strict mode promises.
@@ -98,7 +108,7 @@ class MountedPolicy(Policy):
         return super().real(path, access) if self.mounts.on_host(path) else path
 
     def unreadable(self, path: Path) -> bool:
-        return Policy.unreadable(self._member(str(path)), path)
+        return any(Policy.unreadable(policy, Path(name)) for policy, name in self._names(str(path)))
 
     def switched_off(self, tool: str) -> str | None:
         if tool == "Bash":
@@ -123,8 +133,9 @@ class MountedPolicy(Policy):
             parts = [(name, self._runner(name), self._runner(name)._command(arguments))]
         elif path_arguments(tool):
             parts = [
-                (self.mounts.owner(path), self._member(path), self._member(path)._file(tool, path, access))
+                (self.mounts.owner(path), self._member(path), policy._file(tool, name, access))
                 for path, access in accesses(tool, arguments)
+                for policy, name in self._names(path)
             ]
         else:
             return super().judge(tool, arguments, read_only=read_only)
@@ -145,6 +156,14 @@ class MountedPolicy(Policy):
         prefix = self.mounts.prefix(path)
         return self if prefix is None else self._members[prefix]
 
+    def _names(self, path: str) -> Iterator[tuple[Policy, str]]:
+        """Each name of a file, with the policy that judges it."""
+        yield self._member(path), path
+        if (prefix := self.mounts.prefix(path)) in self._aliases:
+            folder, policy = self._aliases[prefix]
+            if policy.deny or policy.ask:
+                yield policy, folder.rstrip("/") + path[len(prefix) :] or "/"
+
     def _runner(self, name: str) -> Policy:
         return self._members[self.mounts.environments[name]]
 
@@ -157,6 +176,19 @@ class MountedPolicy(Policy):
             and all(other is not member and other is not self for other in others)
             and not any(within(home, str(anchor.split()[0])) for anchor in rule.anchors)
         )
+
+
+def _forbidding(
+    levels: Sequence[ToolRules], folders: Sequence[Path], custom: Collection[str], *, virtual: bool
+) -> Policy:
+    """Only the path rules that deny or ask, less those like `*.pem`, which hold under any name already."""
+    policy = Policy("permissive", levels, folders, custom=custom, virtual=virtual)
+    policy.allow = []
+    policy.deny, policy.ask, policy._hiding = (
+        [rule for rule in rules if rule.anchors and not rule.anchors[0].floats]
+        for rules in (policy.deny, policy.ask, policy._hiding)
+    )
+    return policy
 
 
 def _rules_in(name: str | None, levels: Sequence[ToolRules], mounts: Mounts) -> list[ToolRules]:

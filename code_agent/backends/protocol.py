@@ -31,6 +31,10 @@ class Backend(Protocol):
 
     The methods may block, and are called from several threads. They raise OSError, whose text the model sees.
     They follow no symbolic link, since rules judge a path as it is written.
+
+    These are used if it has them, to save work: `read_many(paths)` yields the path and content of each that
+    can be read; `walk_without(folder, skipped)` may leave out those folders; `rename(source, target)` moves a
+    file, or returns False to have it copied.
     """
 
     def stat(self, path: str) -> FileInfo | None:

@@ -5,6 +5,7 @@ import posixpath
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -69,12 +70,16 @@ def _fetch(mounts: Mounts, base: str, patch: bytes, draft: str) -> _Files:
     names = (name for part in sections(patch) for name in (part.old_path, part.new_path) if name)
     paths = {posixpath.join(base, os.fsdecode(name)) for name in names}
     near = paths | {str(parent) for path in paths for parent in PurePosixPath(path).parents}
+
+    @cache
+    def replaces_one(folder: str) -> bool:
+        return folder in paths or (folder != "/" and replaces_one(posixpath.dirname(folder)))
+
     walked = (info for prefix in {*map(mounts.prefix, paths)} for info in mounts.walk(prefix or "/"))
     found = [
         info
         for info in walked
-        if within(info.path, base)
-        and (info.path in near or not paths.isdisjoint(map(str, PurePosixPath(info.path).parents)))
+        if within(info.path, base) and (info.path in near or replaces_one(posixpath.dirname(info.path)))
     ]
     files: _Files = {info.path: (data, info.kind) for info, data in mounts.contents(found)}
     files |= {info.path: (os.fsencode(info.target), "link") for info in found if info.kind == "link"}

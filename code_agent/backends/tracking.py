@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from code_agent.backends.composite import within
+from code_agent.backends.composite import store_of, within
 from code_agent.backends.ignoring import Ignored
 from code_agent.backends.protocol import FileInfo, Kind
 from code_agent.backends.restoring import MODES, Restore
@@ -31,7 +31,7 @@ _Versions = dict[str, Entry | None]
 class BackendTracker:
     """As `Tracker`, to which it leaves the host's disk.
 
-    It follows the files that file tools name and, where commands run, all that are not ignored.
+    It follows the files that file tools name and, where anything else may write, all that are not ignored.
     """
 
     def __init__(self, policy: Policy, host: Tracker, storage: Path) -> None:
@@ -39,10 +39,21 @@ class BackendTracker:
         self._mounts, self._unreadable, self._storage = policy.mounts, policy.unreadable, storage
         self._host = host if self._mounts.local else None
         shells = self._mounts.shells if policy.offers("Bash") else {}
-        self._scanned = [self._mounts.environments[name] or "/" for name in shells]
+        homes = (self._mounts.environments[name] for name in shells)
+        self._scanned = [
+            each or "/" for each in (self._mounts.virtual if self._mounts.other_writers else homes)
+        ]
         # A PersistentBackend's file may lie in the workspace, and its changes are told as the backend's.
         stores = (os.path.relpath(each, self._mounts.workspace) for each in self._mounts.stores)
         self._stores = {os.fsencode(store + end) for store in stores for end in ("", "-journal")}
+        # Likewise in another backend's folder.
+        self._nested = tuple(
+            f"{prefix}/{store.relative_to(root)}{end}"
+            for prefix, backend in self._mounts.virtual.items()
+            for store in self._mounts.stores
+            if (root := store_of(backend)) and root in store.parents
+            for end in ("/", "-journal/")
+        )
         self._processes, self._lock = Processes(), threading.Lock()
         self._start: _Versions = {}
         self._reported: _Versions = {}
@@ -143,9 +154,12 @@ class BackendTracker:
         patchable = [path for path in others if "/.git/" not in f"{path.lower()}/"]
         return [path for path in paths if self._mounts.on_host(path)], patchable
 
-    def _walk(self, folder: str) -> list[FileInfo]:
+    def _walk(self, folder: str, skipped: Sequence[str] = ()) -> list[FileInfo]:
         prefix = folder.rstrip("/")
-        return [info for info in self._mounts.walk(folder) if self._mounts.prefix(info.path) == prefix]
+        own = (
+            info for info in self._mounts.walk(folder, skipped) if self._mounts.prefix(info.path) == prefix
+        )
+        return [info for info in own if not f"{info.path}/".startswith(self._nested)]
 
     def _is_scanned(self, path: str) -> bool:
         return (self._mounts.prefix(path) or "/") in self._scanned
@@ -188,15 +202,16 @@ class BackendTracker:
         return versions
 
     def _scan(self) -> _Versions:
-        found = []
+        found, passed_over = [], list[str]()
         for folder, ignored in self._ignored.items():
-            for info in self._walk(folder):
+            passed_over += (f"{each}/" for each in ignored.folders())
+            for info in self._walk(folder, ignored.folders()):
                 if not (info.path in self._start or info.path in self._existed or ignored(info.path)):
                     self._follow({info.path: None})
                 if info.path in self._start:
                     found.append(info)
         unlisted = self._start.keys() - {info.path for info in found}
-        gone = {path for path in unlisted if self._is_scanned(path)}
+        gone = {path for path in unlisted if self._is_scanned(path) and not path.startswith((*passed_over,))}
         return dict.fromkeys(gone) | self._read(found) | self._look(list(unlisted - gone))
 
     def _read(self, files: Iterable[FileInfo]) -> _Versions:

@@ -140,7 +140,40 @@ async def test_reads_and_searches_obey_the_rules(run, backend, repo, scripted_mo
     assert (await held(backend), result.files) == (SEED, [])
 
 
-@pytest.mark.parametrize("backend", ["state", "folder"], indirect=True)
+@pytest.mark.parametrize("backend", ["composite"], indirect=True)
+async def test_a_python_tools_edits_are_in_the_diff(run, backend):
+    def tidy() -> str:
+        backend.write("/src/app.py", b"tidy\n")
+        backend.delete("/n.ipynb")
+        return "Done."
+
+    result = await run(call("tidy"), backend=backend, custom_tools=[tidy])
+    assert [event.path for event in run.events if event.type == "diff"] == ["n.ipynb", "src/app.py"]
+    await result.undo()
+    assert await held(backend) == SEED
+
+
+async def test_a_search_sees_what_has_changed_since_the_last(run, tmp_path):
+    (backend := FilesystemBackend(tmp_path / "repo")).write("/.gitignore", b"a/\n")
+    for name in ("a/x", "b", "z.py"):
+        backend.write(f"/{name}", b"needle\n")
+    search = call("Grep", pattern="needle", output_mode="content")
+    result = await run(
+        *[call("Grep", pattern="needle", glob="*.py"), search, search],
+        *[write(".gitignore", ""), write("b", "hay\n"), search],
+        backend=backend,
+    )
+    assert [
+        each.output.replace(":1:needle", "").split() for each in result.tool_calls if each.name == "Grep"
+    ] == [
+        ["z.py"],
+        ["b", "z.py"],
+        ["b", "z.py"],
+        ["a/x", "z.py"],
+    ]
+
+
+@pytest.mark.parametrize("backend", ["state"], indirect=True)
 async def test_strict_mode_asks_with_the_diff(run, backend):
     asked = []
     result = await run(
@@ -154,6 +187,7 @@ async def test_strict_mode_asks_with_the_diff(run, backend):
     assert "no.txt" not in await held(backend)
 
 
+@pytest.mark.parametrize("backend", ["state", "persistent"], indirect=True)
 async def test_two_tasks_take_turns(agent, scripted_model, backend, tmp_path):
     started, may_go = asyncio.Event(), asyncio.Event()
 

@@ -20,10 +20,13 @@ from code_agent import (
     UnsupportedError,
     create_agent,
 )
+from code_agent.backends.mounts import Mounts
+from code_agent.permissions.calls import Call
+from code_agent.permissions.gate import BadInput
 from code_agent.testing import call, read, say, shell, write
 
 
-async def test_a_route_beside_the_repo(run, repo):
+async def test_a_route_beside_the_repo(run, agent, repo):
     memories = PersistentBackend(repo / "memories.db")
     memories.write("secret.md", "needle in a secret\n")
     result = await run(
@@ -42,6 +45,9 @@ async def test_a_route_beside_the_repo(run, repo):
     assert b"made.txt" in result.patch
     assert b"memories" not in result.patch
 
+    with pytest.raises(ConfigError, match="Nothing was undone"):
+        await agent.sessions.undo(repo_path=repo)
+    assert (repo / "made.txt").exists()
     (repo / "made.txt").write_text("later\n")
     with pytest.raises(ConflictError):
         await result.undo()
@@ -49,6 +55,7 @@ async def test_a_route_beside_the_repo(run, repo):
     (repo / "made.txt").write_text("made\n")
     await result.undo()
     assert (list(memories.files), (repo / "made.txt").exists()) == (["secret.md"], False)
+    assert await agent.sessions.undo(repo_path=repo) == []
 
 
 async def test_the_hosts_links_do_not_change_a_verdict(run, repo):
@@ -84,10 +91,73 @@ async def test_a_rooted_folder_follows_no_link_and_keeps_credentials_closed(run,
 async def test_no_undo_of_a_backends_change_reaches_the_host(run, agent, repo):
     result = await run(write("host.txt", "on the host\n"), shell("true"), backend=StateBackend())
     assert "cannot run commands" in result.tool_calls[1].output
-    assert await agent.sessions.undo(result.session_id) == []
+    with pytest.raises(ConfigError, match="in a backend"):
+        await agent.sessions.undo(result.session_id)
+    assert await agent.sessions.undo(repo_path=repo) == []
     with pytest.raises(CodeAgentError, match="original"):
         await pickle.loads(pickle.dumps(result)).undo()
     assert (repo / "host.txt").exists()
+
+
+async def test_a_resumed_session_is_told_of_an_undo_in_a_route(run, scripted_model):
+    backend = CompositeBackend(FilesystemBackend(), {"/memories/": StateBackend()})
+    result = await run(write("/memories/a.md", "A"), backend=backend)
+    await result.undo()
+    await run(backend=backend, resume=result.session_id)
+    assert "before you rely on them" in scripted_model.ledger[-1].text
+
+
+async def test_a_rule_holds_by_a_files_real_path_too(run, sandbox, repo):
+    (repo / "private").mkdir()
+    (repo / "private/key").write_text("needle")
+    box = await sandbox({"private/key": "needle"})
+    result = await run(
+        [read("private/key"), read("/box/private/key"), write("host.txt", ""), write("free", "")],
+        [call("Grep", pattern="needle"), call("Grep", pattern="needle", environment="box")],
+        backend={"folder": FilesystemBackend(repo), "box": box},
+        tools={
+            "deny": ["Bash", f"Read(/{repo}/private)", f"Read(/{box.folder}/private)"],
+            "ask": [f"Edit(/{repo}/host.txt)"],
+        },
+    )
+    assert [each.denied for each in result.tool_calls[:4]] == [True, True, True, False]
+    assert [each.output for each in result.tool_calls[4:]] == ["No matches."] * 2
+
+
+async def test_routes_in_a_rooted_folder(run, repo):
+    (repo / "host.txt").chmod(0o600)
+    routes = {"/mnt/notes": (notes := PersistentBackend(repo / "notes.db"))}
+
+    def note() -> str:
+        notes.write("a", "needle")
+        return "Done."
+
+    result = await run(
+        call("note"),
+        call("Grep", pattern="needle", path="/mnt"),
+        call("Move", file_path="host.txt", destination="sub/moved"),
+        backend=CompositeBackend(FilesystemBackend(repo), routes),
+        custom_tools=[note],
+    )
+    assert result.tool_calls[1].output == "mnt/notes/a"
+    assert [file.path for file in result.files] == ["mnt/notes/a", "sub/moved"]
+    assert (repo / "sub/moved").stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_path_is_not_taken_for_another_environments(sandbox, repo):
+    box = await sandbox({"a": ""})
+    box.folder = "/workspace"
+    mounts = Mounts(
+        {"box": CompositeBackend(box, {"/notes": StateBackend()}), "workspace": StateBackend()}, repo, {}
+    )
+
+    def address(name, **input):
+        return mounts.address(Call("id", name, input, name)).input
+
+    assert address("Read", file_path="/workspace/a") == {"file_path": "/workspace/a"}
+    assert address("Read", file_path="/workspace/a", environment="box") == {"file_path": "/box/a"}
+    with pytest.raises(BadInput, match="Only the file tools"):
+        address("Bash", command="pwd", workdir="notes")
 
 
 async def test_a_failed_undo_puts_back_what_it_took(run):
@@ -198,6 +268,7 @@ async def test_what_cannot_hold_is_refused(agent, repo):
         "names no environment": lambda: {"backend": {}},
         "use CompositeBackend": lambda: {"backend": {"/memories/": state}},
         "two places": lambda: {"backend": {"a": state, "b": state}},
+        "its own": lambda: {"backend": {"a": FilesystemBackend(repo), "b": FilesystemBackend(repo)}},
         "first environment": lambda: {"backend": {"a": state, "b": FilesystemBackend()}},
         "absolute folder": lambda: {"backend": CompositeBackend(state, {"memories": StateBackend()})},
         "overlaps": lambda: {"backend": CompositeBackend(FilesystemBackend(), {f"{repo}/m/": state})},

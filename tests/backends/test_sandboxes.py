@@ -53,6 +53,22 @@ async def test_shell_edits_are_in_the_diff(run, sandbox, repo):
     assert sorted(os.listdir(repo)) == [".git", "host.txt"]
 
 
+async def test_an_ignored_folder_is_passed_over_but_for_the_files_that_were_named(run, sandbox):
+    box = await sandbox({".gitignore": "lib/\n", "lib/a": "a\n", "lib/b": "b\n"})
+    result = await run(write("lib/a", "A\n"), shell("echo more | tee -a lib/a lib/b"), backend=box)
+    assert [(file.path, file.hunks[0].lines) for file in result.files] == [("lib/a", ["-a", "+A", "+more"])]
+    listed = await asyncio.to_thread(box.walk_without, "/", ["/lib"])
+    assert [info.path for info in listed] == ["/.gitignore"]
+
+
+async def test_large_files_and_long_lists_come_in_pieces(sandbox):
+    files = {"a": b"a", "big": os.urandom(5 * 2**20), **{f"many/{n}": b"%d" % n for n in range(1100)}}
+    box = await sandbox(files)
+    paths = sorted(info.path for info in await asyncio.to_thread(box.walk, "/"))
+    found = await asyncio.to_thread(dict, box.read_many([*paths, "/gone"]))
+    assert found == {f"/{path}": data for path, data in files.items()}
+
+
 async def test_commands_get_no_secret_of_the_hosts(run, sandbox, scripted_model, monkeypatch):
     monkeypatch.setenv("INNOCENT", "from the host")
     monkeypatch.setenv("DECLARED", "from the host")
@@ -69,7 +85,10 @@ async def test_a_timeout_and_the_tasks_end_stop_commands(run, sandbox, seconds):
         return "It runs."
 
     result = await run(
-        shell(f"echo begun; setsid sleep {seconds} & sleep {seconds}", timeout=1),
+        shell(
+            f"echo begun; (env -i setsid sleep {seconds} &); setsid sleep {seconds} & sleep {seconds}",
+            timeout=1,
+        ),
         shell(f"sleep {seconds} & kill -9 $PPID; wait"),  # the worker that runs it
         call("Bash", command=f"touch late; sleep {seconds}", run_in_background=True),
         call("printed"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from code_agent.backends.filesystem import HOST
-from code_agent.backends.protocol import Backend, FileInfo, whole
+from code_agent.backends.protocol import FileInfo, whole
 
 if TYPE_CHECKING:
     from code_agent.backends.mounts import Mounts
@@ -21,7 +21,7 @@ class Disk:
     def __init__(self, workspace: Path, mounts: "Mounts | None") -> None:
         self._mounts = mounts
         self.workspace = mounts.workspace if mounts else workspace
-        self.backend: Backend = mounts or HOST
+        self.backend = mounts or HOST
         self.changing = mounts.changing if mounts else _CHANGING
         """Held around a change: of two parallel ones to one file, the second would undo the first."""
 

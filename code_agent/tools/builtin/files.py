@@ -76,23 +76,11 @@ def move(
     disk = disk_of(context)
     with disk.changing:
         source, target = ends(disk, file_path, destination, overwrite)
-        renamed = disk.on_host(source, target) and _rename(source, target)
+        renamed = disk.backend.rename(str(source), str(target))
     if not renamed:
         copy(context, file_path, destination, overwrite)
         disk.backend.delete(str(source))
     return f"Moved {source} to {target}."
-
-
-def _rename(source: Path, target: Path) -> bool:
-    """False if they are on different file systems."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        source.replace(target)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        return False
-    return True
 
 
 def copy(
@@ -100,8 +88,9 @@ def copy(
 ) -> str:
     """Copy a file, or a symbolic link as a link."""
     disk = disk_of(context)
-    source, target = ends(disk, file_path, destination, overwrite)
+    source, target = disk.workspace / file_path, disk.workspace / destination
     if disk.on_host(source, target):
+        ends(disk, file_path, destination, overwrite)
         with draft_for(str(target)) as draft:
             _fill(Path(draft), source, context)
             with disk.changing:  # only now, so that a long copy holds up no other edit
@@ -109,6 +98,7 @@ def copy(
                 os.replace(draft, target)
     else:
         with disk.changing:
+            ends(disk, file_path, destination, overwrite)
             disk.backend.write(str(target), disk.load(source), file_or_link(disk, source).kind)
     return f"Copied {source} to {target}."
 
