@@ -60,9 +60,11 @@ def replay(start: Tree, patch: bytes) -> Tree:
 
 
 async def until(condition: Callable[[], object]) -> None:
+    pause = 0.01
     async with asyncio.timeout(30):
         while not condition():
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.3, 0.1)  # some conditions read the whole process table
 
 
 def running(word: str) -> list[psutil.Process]:
