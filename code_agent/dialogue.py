@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,7 @@ class Dialogue:
         self.link: Link | None = None
         self.prompted = False
         """Whether the session has a prompt of this task's."""
+        self.on_steer: Callable[[], None] = lambda: None
         self._host: TaskHost | None = None
         self._earlier_text = ""
         self._preface = ""
@@ -96,6 +97,7 @@ class Dialogue:
             return False
         host.steered()
         self._run.recorder.user([text])
+        self.on_steer()
         return True
 
     def end(self, *, completed: bool) -> Link | None:
