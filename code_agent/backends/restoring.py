@@ -4,7 +4,7 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -57,7 +57,7 @@ class Restore:
                     await mounts.to_thread(draft.cleanup)
             await undo(repo, local := patch if mounts.local else b"")
             try:
-                await mounts.to_thread(_carry_over, mounts, now, then)
+                await mounts.to_thread(_carry_over, mounts, self._patches, now, then)
             except OSError:
                 await apply(repo, local)
                 raise
@@ -100,8 +100,20 @@ def _collect(base: str, draft: str) -> _Files:
     }
 
 
-def _carry_over(mounts: Mounts, now: _Files, then: _Files) -> None:
+def _carry_over(mounts: Mounts, patches: Mapping[str, bytes], now: _Files, then: _Files) -> None:
+    pairs = [
+        [posixpath.join(base, os.fsdecode(name)) for name in (part.old_path, part.new_path)]
+        for base, patch in patches.items()
+        for part in sections(patch)
+        if part.old_path and part.new_path
+    ]
     with ExitStack() as rollback:
+        # A moved file goes back as itself where it can, or a private one would come back readable to all.
+        for old, new in pairs:
+            with suppress(OSError):
+                if old not in now and mounts.rename(new, old):
+                    rollback.callback(mounts.rename, old, new)
+                    now[old] = now.pop(new)
         for path in now.keys() - then.keys():
             mounts.delete(path)
             rollback.callback(mounts.write, path, *now[path])

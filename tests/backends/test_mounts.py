@@ -142,6 +142,8 @@ async def test_routes_in_a_rooted_folder(run, repo):
     assert result.tool_calls[1].output == "mnt/notes/a"
     assert [file.path for file in result.files] == ["mnt/notes/a", "sub/moved"]
     assert (repo / "sub/moved").stat().st_mode & 0o777 == 0o600
+    await result.undo()
+    assert ((repo / "host.txt").stat().st_mode & 0o777, notes.files) == (0o600, {})
 
 
 async def test_a_path_is_not_taken_for_another_environments(sandbox, repo):
