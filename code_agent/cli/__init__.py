@@ -26,6 +26,7 @@ _COMMANDS = {
     "apply": "bring an isolated task's change to its folder",
     "undo": "take back the latest task's change",
     "sessions": "list, read and delete sessions",
+    "memory": "list, add, search, forget and organise a repo's notes",
     "schema": "print the JSON Schema of events and of config files",
     "doctor": "check the adapters, credentials, tools and sandbox",
     "demo": "watch each adapter fix a failing test, with a scripted model and no key",
