@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from weakref import WeakKeyDictionary
@@ -44,8 +43,25 @@ class Recall:
         self._memory._make_room()  # the sandbox can hide only a folder that exists
 
     def tools(self, conceal: Callable[[str], str]) -> list[Tool]:
+        async def save(
+            context: ToolContext,
+            type: Annotated[
+                NoteType,
+                "user: who they are. feedback: how they want work done. project: facts and decisions that "
+                "the code does not show. reference: where to find things.",
+            ],
+            text: Annotated[
+                str, f"One fact that stands alone, main point first. At most {MAX_NOTE} characters."
+            ],
+        ) -> str:
+            """Save a note for later tasks in this repository: something lasting that they could not read
+            from the code or its history. Never save a secret. To correct a note, save the new one and forget
+            the old."""
+            with _refusing():
+                return f"Saved as note {(await self._memory.add(conceal(text), type)).id}."
+
         return [
-            Declared(_SAVE, _Saving(self._memory, conceal).save).tool,
+            Declared(_SAVE, save).tool,
             Declared(_SEARCH, self._search, read_only=True).tool,
             Declared(_FORGET, self._forget).tool,
         ]
@@ -82,28 +98,6 @@ class Recall:
         with _refusing():
             await self._memory.forget(id)
         return f"Note {id} is forgotten."
-
-
-@dataclass(frozen=True)
-class _Saving:
-    memory: Memory
-    conceal: Callable[[str], str]
-
-    async def save(
-        self,
-        context: ToolContext,
-        type: Annotated[
-            NoteType,
-            "user: who they are. feedback: how they want work done. project: facts and decisions that the "
-            "code does not show. reference: where to find things.",
-        ],
-        text: Annotated[str, f"One fact that stands alone, main point first. At most {MAX_NOTE} characters."],
-    ) -> str:
-        """Save a note for later tasks in this repository: something lasting that they could not read from
-        the code or its history. Never save a secret. To correct a note, save the new one and forget the old.
-        """
-        with _refusing():
-            return f"Saved as note {(await self.memory.add(self.conceal(text), type)).id}."
 
 
 @contextmanager
