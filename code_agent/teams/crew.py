@@ -25,6 +25,8 @@ class Crew:
         self._teammates: dict[str, Teammate] = {}
         self._inbox: list[str] = []
         self._starting = asyncio.Lock()
+        self._steered = False
+        run.dialogue.on_steer = self._hear_the_user
         if work := asyncio.current_task():
             work.add_done_callback(self._halt)
 
@@ -76,9 +78,12 @@ class Crew:
         with self.run.limits.waiting(), suppress(TimeoutError):
             async with asyncio.timeout(seconds or None):
                 while any(each.working for each in teammates) and (everyone or not self._inbox):
+                    if self._steered:  # the model gets steering only once this call has ended
+                        self._inbox.append("The wait ended early, since the user has said more.")
+                        break
                     self.news.clear()
                     await self.news.wait()
-        heard, self._inbox = self._inbox or ["No new message."], []
+        heard, self._inbox, self._steered = self._inbox or ["No new message."], [], False
         states = ", ".join(f"{each.name} ({each.state})" for each in teammates)
         return "\n\n".join([*heard, f"Teammates: {states or 'none'}."])
 
@@ -97,6 +102,10 @@ class Crew:
             advice = f"Use one of {known}." if known else "Start one with TeamCreate."
             raise Refusal(f'There is no teammate "{name}". {advice}')
         return self._teammates[name]
+
+    def _hear_the_user(self) -> None:
+        self._steered = True
+        self.news.set()
 
     def _halt(self, _: object) -> None:
         """When the leader's work is over: no teammate goes on spending while its connection closes."""

@@ -6,7 +6,16 @@ import sys
 
 import pytest
 
-from code_agent import ConfigError, Memory, ModelApprover, NativeAgent, UnsupportedError, create_agent
+from code_agent import (
+    ConfigError,
+    Memory,
+    ModelApprover,
+    NativeAgent,
+    UnsupportedError,
+    create_agent,
+    run_batch,
+)
+from code_agent.cli.stored import find
 from code_agent.testing import call, fail, say, shell, stall, write
 from code_agent.testing.conformance.rigging import running, until
 from code_agent.testing.conformance.teams import copies
@@ -202,6 +211,21 @@ async def test_a_judge_hears_only_the_user_and_knows_where_each_call_is_made(rig
     assert [each["workspace"] for each in cases()] == [
         each["call"]["input"]["file_path"].rpartition("/")[0] for each in cases()
     ]
+
+
+async def test_the_command_line_and_a_batch_name_the_work_that_was_left(rig, tmp_path):
+    rig.model.script(write("left", "1\n"), say("Over."), when="Job of ann", repeat=True)
+    rig.model.script([start("ann"), WAIT], say("Done."), repeat=True)
+    records = []
+    await run_batch(rig.agent, ["Lead."], tmp_path / "out", team=True, on_result=records.append)
+    assert (await find(rig.agent.sessions, "last", rig.repo)).id == records[0]["session_id"]
+    assert await rig.agent.sessions.apply(records[0]["team"]["ann"]) == ["left"]
+    (rig.repo / "left").unlink()
+    (config := tmp_path / "agent.json").write_text(json.dumps({"adapter": "native", "team": True}))
+    command = [sys.executable, "-m", "code_agent", "run", "--config", config, "Lead."]
+    said = await asyncio.to_thread(subprocess.check_output, command, cwd=rig.repo, text=True)
+    session = said.partition("The work of ann is not applied. To apply: code-agent apply ")[2].split()[0]
+    assert await rig.agent.sessions.apply(session) == ["left"]
 
 
 async def test_a_team_from_a_config_file(rig, tmp_path):

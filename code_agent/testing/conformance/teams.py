@@ -58,12 +58,15 @@ class TestTeams:
         await result.team["bob"].apply()
         assert (rig.repo / "bob").read_text() == "1\n"
 
-    async def test_cancel_ends_a_teammate_and_keeps_its_work(self, rig: Rig) -> None:
+    async def test_steering_ends_a_wait_and_cancel_ends_a_teammate_and_keeps_its_work(self, rig: Rig) -> None:
         seconds = f"60.{random.getrandbits(40)}"
         rig.model.script(shell(f"echo 1 > half; sleep {seconds}"), when="Long job")
-        replies = [call("TeamCreate", name="ann", prompt="Long job."), call("TeamWait")]
+        replies = [call("TeamCreate", name="ann", prompt="Long job."), call("TeamWait", all=True)]
+        rig.model.script(call("TeamWait"), when="Hurry")
         task = await rig.start(replies, team={"adapters": ["native"]})
         await until(lambda: running(seconds))
+        await task.send("Hurry.")
+        await until(lambda: "Hurry." in rig.told)
         await task.cancel()
         assert (running(seconds), copies()) == ([], [])
         result = await rig.finish(task)
