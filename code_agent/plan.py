@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +60,8 @@ class Plan:
     team: "Roster | None" = None
     """The teammates that it may start."""
     memory: "Recall | None" = None
+    inherits: Callable[[str], object] = bool
+    """By name, whether commands may have a variable of the host's that is no secret."""
 
     @property
     def repo_path(self) -> Path:

@@ -23,7 +23,8 @@ class Setups:
         self._plan, self._journal = plan, journal and not plan.mirror  # a journal names its workspace
         policy = plan.policy
         self.tools = wire_names(tool for tool in tools if policy.offers(tool.name))
-        self._inherited = inherited_variables(os.environ, secrets=policy.mode == "permissive", keys=plan.keys)
+        host = {name: value for name, value in os.environ.items() if plan.inherits(name)}
+        self._inherited = inherited_variables(host, secrets=policy.mode == "permissive", keys=plan.keys)
         self._repo = "" if policy.virtual else repo_instructions(policy.folders[0], policy.unreadable)
         self._given = plan.options.env
         if mirror := plan.mirror:
