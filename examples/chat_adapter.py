@@ -108,7 +108,7 @@ class Chat:
 
     def reads_only(self, call):
         tool = self.setup.tools.get(call["function"]["name"])
-        return bool(tool and tool.read_only)
+        return bool(tool and tool.overlaps)
 
     async def run(self, call):
         name = call["function"]["name"]

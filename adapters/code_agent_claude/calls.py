@@ -42,8 +42,8 @@ class CallQueue:
     and a call could run although its reply is then abandoned.
     """
 
-    def __init__(self, host: Host, read_only: Collection[str]) -> None:
-        self._host, self._read_only = host, read_only
+    def __init__(self, host: Host, overlapping: Collection[str]) -> None:
+        self._host, self._overlapping = host, overlapping
         self._entries: dict[str, _Entry] = {}
         self._held: list[str] = []
         self._line: deque[_Entry] = deque()
@@ -109,4 +109,6 @@ class CallQueue:
             entry.due.set()
 
     def _reads(self, entry: _Entry) -> bool:
-        return entry.refusal is None and entry.call is not None and entry.call.vendor_name in self._read_only
+        return (
+            entry.refusal is None and entry.call is not None and entry.call.vendor_name in self._overlapping
+        )

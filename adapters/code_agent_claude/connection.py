@@ -53,7 +53,7 @@ class Conversation:
     def __init__(self, program: Path, setup: Setup, host: Host) -> None:
         self._program, self._setup = program, setup
         self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials)
-        queue = CallQueue(host, {name for name, tool in setup.tools.items() if tool.read_only})
+        queue = CallQueue(host, {name for name, tool in setup.tools.items() if tool.overlaps})
         self._stream = Stream(host, queue, journal)
         self._gate = Gate(setup, host, queue, journal, self._fail)
         options = replace(prepare(program, setup, journal.session), **self._gate.options())

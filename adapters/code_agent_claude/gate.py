@@ -130,7 +130,7 @@ class Gate:
                 description=tool.description,
                 input_schema=tool.schema,
                 # Claude Code asks for calls side by side only if they are marked so.
-                annotations=ToolAnnotations(read_only_hint=tool.read_only),
+                annotations=ToolAnnotations(read_only_hint=tool.overlaps),
                 _meta={"anthropic/maxResultSizeChars": _MAX_RESULT},
             )
             for name, tool in self._setup.tools.items()

@@ -52,7 +52,7 @@ class Gate:
         return name in self.lent
 
     def reads(self, name: str) -> bool:
-        return name in self.lent and self._setup.tools[self.lent[name]].read_only
+        return name in self.lent and self._setup.tools[self.lent[name]].overlaps
 
     async def run_lent(self, call_id: str, name: str, arguments: Any) -> Json:
         self.seen.add(call_id)

@@ -8,7 +8,9 @@ from typing import Any, Literal
 READERS = frozenset({"Read", "ReadMany", "Grep", "Glob", "LS", "Tree", "NotebookRead"})
 WRITERS = frozenset({"Write", "Edit", "MultiEdit", "NotebookEdit", "Delete", "Move", "Copy"})
 WEB = frozenset({"WebFetch", "WebSearch"})
-HARMLESS = frozenset({"TodoWrite", "TodoRead", "BashOutput", "KillShell", "Agent"})
+STATEFUL = frozenset({"TodoWrite", "TodoRead", "BashOutput", "KillShell"})
+"""They leave files alone, but share the task's state."""
+HARMLESS = STATEFUL | {"Agent"}
 BUILT_IN = READERS | WRITERS | WEB | HARMLESS | {"Bash"}
 MCP_RESOURCES = ("ListMcpResources", "ReadMcpResource")
 TEAM = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from code_agent import processes
 from code_agent.options import Mode, ToolRules
 from code_agent.permissions import shell
 from code_agent.permissions.calls import (
@@ -97,6 +98,9 @@ class Policy:
         self.borrowed: Sequence[Path] = ()
         """The user's folders that the copy reads from."""
         self._stores = tuple(f"{store}/" for store in self.stores)
+        closed = not virtual and (mode != "permissive" or self.path_denials)
+        self._temporary = f"{processes.temp_root()}/" if closed else None
+        self._origins = tuple(folders)
         self._hiding = [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
 
     def isolate(self, root: Path) -> None:
@@ -137,8 +141,10 @@ class Policy:
     def unreadable(self, path: Path) -> bool:
         """Whether a tool that walks folders must leave this path out."""
         text = str(path)
-        return f"{text}/".startswith(self._stores) or any(
-            rule.matches_path(text, anywhere=True) for rule in self._hiding
+        return (
+            f"{text}/".startswith(self._stores)
+            or self._is_anothers(text)
+            or any(rule.matches_path(text, anywhere=True) for rule in self._hiding)
         )
 
     def judge(self, tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Verdict:
@@ -204,6 +210,8 @@ class Policy:
         # These name other files in a vendor's process than in ours, and hold the model's key.
         if any(_OTHER_PROCESS.match(path) for path in (written, real)):
             return Verdict("File tools cannot look into processes.")
+        if self._is_anothers(real):
+            return Verdict(f"{written} is private to another task, or to the agent.")
         questions = [_asked(rule) for rule in forbidding(self.ask)]
         if self.mode == "permissive":
             # Nobody is asked here, and a prompt that names an absolute path leads a model to this.
@@ -231,6 +239,13 @@ class Policy:
         elif writes and self.mode == "strict" and not approving:
             questions.append(Question("strict mode asks before each write", rule=tool))
         return Verdict(questions=tuple(questions))
+
+    def _is_anothers(self, path: str) -> bool:
+        """Whether it is among the files that the sandbox hides too, such as a teammate's copy."""
+        if not (self._temporary and path.startswith(self._temporary)):
+            return False
+        own = filter(None, (*self._origins, *self.borrowed, self.copy, self.scratch))
+        return not any(_within(path, each) for each in own if str(each).startswith(self._temporary))
 
     def _guarded(self, real: str, names: set[str]) -> str | None:
         for name in RUNS_LATER:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from code_agent.events import Event
 from code_agent.images import Image
+from code_agent.permissions.calls import STATEFUL
 
 if TYPE_CHECKING:
     from code_agent.backends.mounts import Mounts
@@ -63,3 +64,8 @@ class Tool:
     run: Callable[[Mapping[str, Any], ToolContext], Awaitable[ToolOutput]] = field(compare=False)
     """Validates the arguments and does the work. An exception becomes an error result."""
     read_only: bool = False
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether neighbouring calls in one reply run together. Others run alone, in the model's order."""
+        return self.read_only and self.name not in STATEFUL
