@@ -80,6 +80,14 @@ def _command(command: str) -> str:
     return command
 
 
+def _no_flag(number: object) -> object:
+    if isinstance(number, bool):  # it would count as 1
+        raise ValueError("it must be a number")
+    return number
+
+
+Count = Annotated[PositiveInt, BeforeValidator(_no_flag)]
+Amount = Annotated[PositiveFloat, BeforeValidator(_no_flag)]
 Folder = Annotated[Path, BeforeValidator(_named)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 
@@ -121,7 +129,7 @@ class Team(Section):
 
     adapters: list[Any] | dict[str, Any] = []
     """What they may run on, each as `create_agent` takes one; by default, the leader's own."""
-    max_teammates: PositiveInt = 4
+    max_teammates: Count = 4
     """At one time."""
 
 
@@ -134,20 +142,20 @@ class Options(Section):
     backend: Any = None
     include_ignored: list[Annotated[str, BeforeValidator(_path_text)]] = []
     check: Annotated[str, AfterValidator(_command)] | None = None
-    check_timeout: PositiveFloat = 600
+    check_timeout: Amount = 600
     env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
 
     model: Annotated[Any, AfterValidator(_model)] = None
     reasoning: Reasoning | None = None
     profile: Profile | None = None
     temperature: NonNegativeFloat | None = None
-    max_output_tokens: PositiveInt | None = None
+    max_output_tokens: Count | None = None
     system_prompt: str | Replace | None = None
 
     permission_mode: Mode = "auto"
     tools: ToolRules | None = None
     on_approval: Callable[..., Any] | None = None
-    approval_timeout: PositiveFloat = 600
+    approval_timeout: Amount = 600
     network: bool = False
     private_addresses: bool = False
     sandbox: Literal["auto", "external"] = "auto"
@@ -161,11 +169,11 @@ class Options(Section):
     team: Team | bool = False
     output_schema: Annotated[Any, AfterValidator(_schema)] = None
 
-    max_turns: PositiveInt | None = None
-    max_cost_usd: PositiveFloat | None = None
-    max_total_tokens: PositiveInt | None = None
-    timeout: PositiveFloat | None = None
-    stall_timeout: PositiveFloat = 900
+    max_turns: Count | None = None
+    max_cost_usd: Amount | None = None
+    max_total_tokens: Count | None = None
+    timeout: Amount | None = None
+    stall_timeout: Amount = 900
 
     resume: str | None = None
     fork: bool = False

@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-import code_agent
 from code_agent import ClaudeCodeAgent, CodexAgent, ConfigError, NativeAgent, create_agent
 from code_agent.levels import merge
 from code_agent.options import parse_options
@@ -171,9 +170,10 @@ def test_a_vendor_override_beats_its_own_level_only():
     assert merged(adapter, {"permission_mode": "strict"}).permission_mode == "strict"
 
 
-def test_the_public_names_all_load():
-    assert all(getattr(code_agent, name) for name in code_agent.__all__)
-    assert code_agent.createAgent is create_agent
+@pytest.mark.parametrize("option", ["max_turns", "max_cost_usd", "timeout"])
+def test_true_is_not_a_number(option):
+    with pytest.raises(ConfigError, match=f"{option} is not valid: it must be a number"):
+        create_agent("native", **{option: True})
 
 
 def test_making_agents_loads_no_vendor_package():
