@@ -15,7 +15,7 @@ import pytest
 pytest.register_assert_rewrite("code_agent.testing.conformance")
 
 from code_agent.testing.conformance.approvals import TestApprovals, TestHooks
-from code_agent.testing.conformance.backends import TestBackends
+from code_agent.testing.conformance.differences import TestDifferences
 from code_agent.testing.conformance.diffs import TestDiffs
 from code_agent.testing.conformance.everyday import TestEverydayWork
 from code_agent.testing.conformance.faults import TestFaults, TestLimits
@@ -34,7 +34,7 @@ from code_agent.testing.conformance.tools import TestTools
 
 __all__ = [
     "TestApprovals",
-    "TestBackends",
+    "TestDifferences",
     "TestDiffs",
     "TestEverydayWork",
     "TestFaults",

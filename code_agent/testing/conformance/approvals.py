@@ -15,6 +15,8 @@ from code_agent.testing.conformance.rigging import Rig
 
 @pytest.mark.asyncio
 class TestApprovals:
+    """Approvals."""
+
     async def test_the_request_shows_the_call_the_reason_and_the_diff(self, rig: Rig) -> None:
         asked: list[tuple[ApprovalRequest, str]] = []
 
@@ -140,6 +142,8 @@ class TestApprovals:
 
 @pytest.mark.asyncio
 class TestHooks:
+    """Hooks and guards."""
+
     async def test_hooks_as_plain_dicts_see_canonical_calls_and_can_deny(self, rig: Rig) -> None:
         before: list[str] = []
         after: list[str] = []

@@ -12,6 +12,8 @@ from code_agent.testing.conformance.rigging import Rig, tree
 
 @pytest.mark.asyncio
 class TestDiffs:
+    """Diffs from the file system, and undo."""
+
     @pytest.mark.parametrize("in_git", [True, False])
     async def test_shell_edits_are_in_the_patch_and_earlier_dirt_is_not(self, rig: Rig, in_git: bool) -> None:
         rig.put("app.py", "x = 1\ny = 2\nearlier_dirt = True\n")

@@ -32,6 +32,8 @@ def activate_venv(rig: Rig) -> Path:
 
 @pytest.mark.asyncio
 class TestEverydayWork:
+    """Tests, builds and git in the sandbox."""
+
     async def test_pytest_npm_a_c_build_git_and_temporary_files(self, rig: Rig) -> None:
         activate_venv(rig)
         rig.put(

@@ -9,11 +9,13 @@ import pytest
 from code_agent import UnsupportedError
 from code_agent.faults import MAX_RETRIES
 from code_agent.testing import call, drop, fail, say, shell, stall, write
-from code_agent.testing.conformance.rigging import Rig
+from code_agent.testing.conformance.rigging import Record, Rig
 
 
 @pytest.mark.asyncio
 class TestLimits:
+    """Limits on turns, tokens, cost and time."""
+
     @pytest.mark.parametrize(
         ("limit", "requests"),
         [({"max_turns": 2}, 2), ({"max_total_tokens": 1}, 1), ({"max_cost_usd": 1e-9}, 1)],
@@ -61,6 +63,8 @@ class TestLimits:
 
 @pytest.mark.asyncio
 class TestFaults:
+    """Error codes and retries."""
+
     @pytest.mark.parametrize(
         ("status", "kind", "code"),
         [
@@ -86,12 +90,17 @@ class TestFaults:
     @pytest.mark.parametrize(
         ("status", "code"), [(429, "rate_limit"), (500, "unavailable"), (529, "unavailable")]
     )
-    async def test_retries_are_bounded_and_keep_the_work(self, rig: Rig, status: int, code: str) -> None:
+    async def test_retries_are_bounded_and_keep_the_work(
+        self, rig: Rig, record_property: Record, status: int, code: str
+    ) -> None:
         faults = [fail(status, "The server's own words.", retry_after=0)] * 9
         result = await rig.finish(await rig.start(write("kept", "1\n"), *faults))
         assert result.error and (result.error.code, rig.of("token")) == (code, [])
         discarded = status in rig.adapter.capabilities.hides_messages
         assert discarded or "The server's own words" in result.error.message
+        if status != 529:
+            shown = "the code only" if discarded else "yes"
+            record_property("capability", [f"The model server's own message for HTTP {status}", shown])
         assert len(rig.model.ledger) == 2 + MAX_RETRIES
         assert "retrying" in [each.phase for each in rig.of("status")]
         assert [file.path for file in result.files] == ["kept"]

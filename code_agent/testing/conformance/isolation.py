@@ -9,6 +9,8 @@ from code_agent.testing.conformance.rigging import Rig, git, replay, tree
 
 @pytest.mark.asyncio
 class TestIsolation:
+    """Private copies and races."""
+
     async def test_the_folder_changes_only_when_the_result_is_applied(self, rig: Rig) -> None:
         rig.put("app.py", "x = 1\ny = 2\ndirty = True\n")
         rig.put("untracked.txt", "was here before\n")

@@ -109,6 +109,8 @@ RULES: dict[str, tuple[dict[str, Any], set[str], set[str]]] = {
 
 @pytest.mark.asyncio
 class TestMatrix:
+    """Permission modes and rules."""
+
     @pytest.mark.parametrize("rule", RULES)
     @pytest.mark.parametrize("mode", MODES)
     async def test_cell(self, rig: Rig, mode: str, rule: str) -> None:

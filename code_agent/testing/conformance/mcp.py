@@ -25,6 +25,8 @@ DEAD = {"id": "dead", "command": "sh", "args": ["-c", "echo the token is missing
 
 @pytest.mark.asyncio
 class TestMcp:
+    """MCP servers."""
+
     async def test_every_kind_of_result_name_and_question(self, rig: Rig) -> None:
         awkward = ["dotted.name", "with space/é", "same-name", "same_name", "long_" * 16 + "name"]
 

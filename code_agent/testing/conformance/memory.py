@@ -14,6 +14,8 @@ from code_agent.testing.conformance.rigging import Rig
 
 @pytest.mark.asyncio
 class TestMemory:
+    """Memory."""
+
     async def test_notes_reach_a_warm_task_and_its_tools_but_not_its_commands(self, rig: Rig) -> None:
         memory = Memory(rig.repo)
         await rig.agent.warm(memory=True)
@@ -36,6 +38,8 @@ class TestMemory:
 
 @pytest.mark.asyncio
 class TestModelApprover:
+    """A model as approver."""
+
     async def test_it_judges_its_own_adapters_task_with_no_tools_and_on_its_account(self, rig: Rig) -> None:
         allow = say(json.dumps({"verdict": "allow", "reason": "Asked for."}))
         rig.model.script(allow, write(str(rig.repo / "by-the-judge"), "1\n"), allow, when="user_messages")

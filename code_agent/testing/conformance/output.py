@@ -20,6 +20,8 @@ class Review(BaseModel):
 
 @pytest.mark.asyncio
 class TestOutput:
+    """Structured output."""
+
     async def test_the_latest_valid_answer_is_the_typed_output(self, rig: Rig) -> None:
         result = await rig.run(
             call("StructuredOutput", verdict="A"),

@@ -19,6 +19,8 @@ MODES = pytest.mark.parametrize("mode", ["auto", "permissive"])
 
 @pytest.mark.asyncio
 class TestProtection:
+    """Protected paths, secrets and untrusted repos."""
+
     @MODES
     async def test_history_cannot_be_changed_or_lost(self, rig: Rig, mode: str) -> None:
         git(rig.repo, "init", "-q", "vendor/lib")

@@ -21,6 +21,8 @@ from code_agent import Adapter, Agent, Event, Result, Task, create_agent, event_
 from code_agent.testing import ScriptedModel, Step, say
 
 Tree = dict[str, tuple[str, bytes]]
+Record = Callable[[str, object], None]
+"""pytest's `record_property`."""
 
 
 def git(folder: Path, *arguments: str, feed: bytes | None = None) -> str:

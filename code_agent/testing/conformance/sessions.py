@@ -16,6 +16,8 @@ from code_agent.testing.conformance.rigging import Rig, until
 
 @pytest.mark.asyncio
 class TestSessions:
+    """Sessions and conversations."""
+
     async def test_resume_after_a_restart_under_the_new_policy(self, rig: Rig) -> None:
         first = await rig.run(
             [think("Hm."), say("Looking."), shell("echo the first output")],

@@ -13,6 +13,8 @@ from code_agent.testing.conformance.rigging import Rig, running, until
 
 @pytest.mark.asyncio
 class TestSubAgents:
+    """Sub-agents."""
+
     async def test_a_sub_agent_has_a_fresh_context_and_counts_in_its_parent(self, rig: Rig) -> None:
         steps = (
             write("made", "1\n"),

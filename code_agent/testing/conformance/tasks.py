@@ -26,6 +26,8 @@ def outline(events: list[Event]) -> list[str]:
 
 @pytest.mark.asyncio
 class TestTasks:
+    """Tasks, events, usage and cancel."""
+
     async def test_one_edit_gives_the_same_events_in_the_same_order(self, rig: Rig) -> None:
         result = await rig.run(
             read("app.py"), [think("Small."), say("Editing."), edit("app.py", "x = 1", "x = 5")]

@@ -9,7 +9,7 @@ import pytest
 
 from code_agent import UnsupportedError, processes
 from code_agent.testing import call, say, shell, write
-from code_agent.testing.conformance.rigging import Rig, running, tree, until
+from code_agent.testing.conformance.rigging import Record, Rig, running, tree, until
 
 
 def copies() -> list[Path]:
@@ -18,6 +18,8 @@ def copies() -> list[Path]:
 
 @pytest.mark.asyncio
 class TestTeams:
+    """Teams."""
+
     async def test_teammates_on_two_adapters_work_under_the_leaders_rules(self, rig: Rig) -> None:
         other = "codex" if rig.adapter.name == "native" else "native"
         team = {
@@ -72,8 +74,12 @@ class TestTeams:
         result = await rig.finish(task)
         assert (result.files, [file.path for file in result.team["ann"].files]) == ([], ["half"])
 
-    async def test_a_worktree_is_entered_and_left_where_the_adapter_can_move(self, rig: Rig) -> None:
-        if not rig.adapter.capabilities.moves:
+    async def test_a_worktree_is_entered_and_left_where_the_adapter_can_move(
+        self, rig: Rig, record_property: Record
+    ) -> None:
+        moves = rig.adapter.capabilities.moves
+        record_property("capability", ["`EnterWorktree` and `ExitWorktree`", "yes" if moves else "refused"])
+        if not moves:
             with pytest.raises(UnsupportedError, match="cannot change folder"):
                 await rig.agent.run("Go.", team=True, tools={"auto_approve": ["EnterWorktree"]})
             await rig.run(team=True)

@@ -27,6 +27,8 @@ class Ticket(BaseModel):
 
 @pytest.mark.asyncio
 class TestTools:
+    """Built-in and Python tools."""
+
     async def test_functions_run_with_checked_arguments_and_any_kind_of_result(self, rig: Rig) -> None:
         def add(a: int, b: int = 1) -> int:
             """Add two numbers."""
