@@ -15,7 +15,7 @@ from code_agent.testing import say
 from code_agent.testing.__main__ import _load
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(?:^<!-- model: ([^\n]*) -->\n)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXAMPLES = [
     pytest.param(script, code, id=f"{page.stem}-{number}")
