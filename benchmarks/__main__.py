@@ -21,9 +21,7 @@ from benchmarks.harness import ROOT, Bench, Row
 
 GROUPS = (
     *("startup", "warmth", "load", "repo", "tools", "sessions", "native", "scaling", "batch", "isolation"),
-    "memory",
-    "backends",
-    "fleet",
+    *("memory", "backends", "fleet"),
 )
 BENCHMARKS = {
     f"{group}.{function.__name__}": function
