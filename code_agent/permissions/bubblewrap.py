@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from code_agent.permissions import landlock
 from code_agent.permissions.confinement import TOO_MANY, Confinement
 
 _TMP = Path("/tmp").resolve()
@@ -16,20 +17,29 @@ _MAX_WORDS = 8900
 _SYSCALLS = {"x86_64": (0xC000003E, 41, 53), "aarch64": (0xC00000B7, 198, 199)}
 
 
-def wrapper(bwrap: str, confinement: Confinement, *, user_namespace: bool) -> list[str]:
+def wrapper(bwrap: str, confinement: Confinement, *, user_namespace: bool, own_sockets: bool) -> list[str]:
+    """`own_sockets` says that Landlock works; without it, a command can open no Unix socket."""
     words = [bwrap, "--die-with-parent", "--unshare-pid", "--cap-drop", "ALL"]
     if user_namespace:
         words.append("--unshare-user")
     else:
         words += [word for name in _powers(confinement) for word in ("--cap-add", f"CAP_{name}")]
     words += [str(word) for mount in _around_the_copy(confinement) for word in mount]
-    words += [word for name, value in confinement.env.items() for word in ("--setenv", name, value)]
-    if len(words) > _MAX_WORDS:
+    launcher: list[str] = []
+    if own_sockets and confinement.writable is not None:
+        launcher = landlock.launcher([*confinement.writable, *confinement.unreadable, _TMP])
+    if launcher:  # it runs before Landlock holds, so nothing may lead it to load code from the workspace
+        words += [word for name in landlock.STEERING for word in ("--unsetenv", name)]
+        launcher += [f"{name}={value}" for name, value in confinement.env.items()]
+    else:
+        words += [word for name, value in confinement.env.items() for word in ("--setenv", name, value)]
+    if len(words) + len(launcher) > _MAX_WORDS:
         raise OSError(TOO_MANY)
     if confinement.writable is None:
         return [*words, "--"]
     words += ["--unshare-ipc", *([] if confinement.network else ["--unshare-net"]), "--seccomp", "9", "--"]
-    return ["/bin/sh", "-c", 'exec "$@" 9<"$0"', str(_filter_file(confinement.hidden)), *words]
+    seccomp = _filter_file(confinement.hidden, unix=bool(launcher))
+    return ["/bin/sh", "-c", 'exec "$@" 9<"$0"', str(seccomp), *words, *launcher]
 
 
 def _powers(confinement: Confinement) -> list[str]:
@@ -86,17 +96,21 @@ def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
     yield "--tmpfs", confinement.hidden, "--bind", scratch, scratch
 
 
-def _filter_file(folder: Path) -> Path:
-    path = folder / "seccomp"
+def _filter_file(folder: Path, *, unix: bool) -> Path:
+    path = folder / ("seccomp-unix" if unix else "seccomp")
     if not path.exists():
         draft = folder / f"seccomp-{os.urandom(8).hex()}"
-        draft.write_bytes(_filter())
+        draft.write_bytes(_filter(unix=unix))
         draft.replace(path)
     return path
 
 
-def _filter() -> bytes:
-    """Refuse the sockets that a network namespace does not contain, such as Docker's and ssh-agent's."""
+def _filter(*, unix: bool) -> bytes:
+    """Refuse the sockets that a network namespace does not contain, such as Docker's and ssh-agent's.
+
+    `unix` leaves the Unix ones to Landlock.
+    """
+    if_unix = "allow" if unix else "deny"
     architecture, socket, socketpair = _SYSCALLS[platform.machine()]
     load, equal, at_least, mask, finish = 0x20, 0x15, 0x35, 0x54, 0x06
     program: list[tuple[int, int | str, int | str, int]] = [
@@ -105,13 +119,16 @@ def _filter() -> bytes:
         (load, 0, 0, 0),
         (at_least, "deny", 0, 0x40000000),  # the x32 numbers of the same calls
         (equal, "deny", 0, 425),  # io_uring_setup, which can open sockets too
-        (equal, 0, 4, socketpair),
+        (equal, 0, 6, socketpair),
+        (load, 0, 0, 16),
+        (equal, 0, "deny", 1),  # AF_UNIX
         (load, 0, 0, 24),
         (mask, 0, 0, 0xF),
         (equal, "allow", 0, 1),  # SOCK_STREAM and SOCK_SEQPACKET; a datagram pair can send to any address
-        (equal, "allow", "deny", 5),
+        (equal, "allow", if_unix, 5),
         (equal, 0, "allow", socket),
         (load, 0, 0, 16),
+        (equal, if_unix, 0, 1),  # AF_UNIX
         (equal, "allow", 0, 2),  # AF_INET
         (equal, "allow", 0, 10),  # AF_INET6
         (equal, "allow", "deny", 16),  # AF_NETLINK

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from code_agent.permissions import bubblewrap, seatbelt
+from code_agent.permissions import bubblewrap, landlock, seatbelt
 from code_agent.permissions.confinement import Confinement
 from code_agent.processes import temp_root
 from code_agent.programs import find_program
@@ -46,10 +46,21 @@ def _support(program: str | None) -> Support:
             else Support(seatbelt.wrapper, program)
         )
     for user_namespace in (False, True) if os.geteuid() == 0 else (True,):
-        wrap = partial(bubblewrap.wrapper, program, user_namespace=user_namespace)
-        if not (problem := _try(wrap)):
-            return Support(wrap, program)
+        plain = partial(bubblewrap.wrapper, program, user_namespace=user_namespace, own_sockets=False)
+        if not (problem := _try(plain)):
+            return Support(_with_own_sockets(plain), program)
     return Support(None, f"{program} cannot start ({problem}); let it create user namespaces.")
+
+
+def _with_own_sockets(plain: "partial[list[str]]") -> Wrap:
+    """Landlock is tried at the first command, so that no task's start waits for it."""
+
+    @cache
+    def best() -> Wrap:
+        better = partial(plain, own_sockets=True)
+        return better if landlock.worth_trying() and not _try(better) else plain
+
+    return lambda confinement: best()(confinement)
 
 
 def _try(wrap: Wrap) -> str | None:

@@ -47,7 +47,7 @@ _HINTS = {
         ".mcp.json. If a tool needs an empty folder, run it in a new one and move the files."
     ),
     re.compile(r"AF_UNIX|listen EPERM|multiprocessing/(connection|managers)"): (
-        "Unix sockets cannot be opened in the sandbox."
+        "In the sandbox, a command can reach no Unix socket but its own, and before Linux 7.1 not even those."
     ),
     re.compile(r"can only add regular files|unsupported file type"): (
         "Git cannot read a closed path; leave it out, as in git add -A -- ':!path'."
