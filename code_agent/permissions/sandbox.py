@@ -6,11 +6,11 @@ import re
 import sys
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from code_agent import processes
+from code_agent.permissions import caches
 from code_agent.permissions.confinement import TOO_MANY, Confinement
 from code_agent.permissions.finder import Finder
 from code_agent.permissions.machine import Wrap
@@ -26,19 +26,11 @@ MAX_MASKS = 1000
 _PROTECTED = (".git", *RUNS_LATER)
 _INSTALLED = ("/node_modules/", "/site-packages/")
 """Published packages often hold a stray `.claude` or `.git`, which must not stop a reinstall."""
-_CACHES = {
-    "XDG_CACHE_HOME": "cache",
-    "npm_config_cache": "npm",
-    "YARN_CACHE_FOLDER": "yarn",
-    "RUFF_CACHE_DIR": "ruff",
-    "MYPY_CACHE_DIR": "mypy",
-    "TOX_ENV_DIR": "pytest",  # the one variable that moves pytest's cache without adding to its options
-}
 _STOPPED = re.compile(
     r"read-only file system|permission denied|operation not permitted|device or resource busy|EROFS|EACCES"
     r"|network is unreachable|could not resolve|name resolution|ENOTFOUND|EAI_AGAIN|ENETUNREACH"
     r"|connection refused|ECONNREFUSED|(failed to|couldn't) connect|is a directory"
-    r"|can only add regular files|unsupported file type",
+    r"|can only add regular files|unsupported file type|from versions: none",
     re.I,
 )
 _HINTS = {
@@ -79,6 +71,9 @@ class Sandbox:
             lambda folder: any(matches.reaches(folder) for _, matches in self._denied),
         )
         self._nested: list[Path] | None = None
+        self._furnished = False
+        dotfile = re.escape(os.path.join(env.get("HOME", "/"), "."))
+        self._own_files = re.compile(rf"(?im)^(?=.*read-only file system).*{dotfile}")
         self._placeholders = Placeholders()
         self._stand_ins = StandIns(scratch.parent)
         self._one_at_a_time = threading.Lock()
@@ -134,6 +129,10 @@ class Sandbox:
         """A note for the model, if a command's output looks as if the sandbox stopped it."""
         tail = output[-20_000:]
         hints = [hint for sign, hint in _HINTS.items() if self.confines(reach) and sign.search(tail)]
+        if self.confines(reach) and self._own_files.search(tail):
+            hints.append(
+                "If a tool only keeps files of its own in the home folder, run it with HOME=$TMPDIR."
+            )
         if not (self.confines(reach) or self._denied) or not (hints or _STOPPED.search(tail)):
             return ""
         rules = ", ".join(rule.text for rule, _ in self._denied)
@@ -164,17 +163,17 @@ class Sandbox:
             else:
                 readonly += history
             unreadable += policy.stores
-            caches = {name: str(self._scratch / f".{folder}") for name, folder in _CACHES.items()}
-            caches["PYTHONDONTWRITEBYTECODE"] = "1"
-            if policy.network:
-                caches |= self._download_folders()
-            env |= {name: value for name, value in caches.items() if name not in self._given}
+            moved = caches.variables(self._scratch, network=policy.network)
+            env |= {name: value for name, value in moved.items() if name not in self._given}
         for rule, paths in self._denials(writable):
             (unreadable if rule.covers("Read") else readonly).extend(paths)
         unreadable = _outermost(_existing(unreadable))
         readonly = _outermost(_existing(readonly), besides=unreadable)
         if len(readonly) + len(unreadable) > MAX_MASKS:
             raise OSError(TOO_MANY)
+        if self.confines(reach) and not self._furnished:
+            self._furnished = True
+            caches.furnish(self._scratch, self.env, unreadable)
         search_path = [Path(entry) for entry in self.env.get("PATH", "").split(":") if entry.startswith("/")]
         home = Path(self.env.get("HOME", "/"))
         return Confinement(
@@ -193,14 +192,6 @@ class Sandbox:
             ),
             env=env,
         )
-
-    def _download_folders(self) -> dict[str, str]:
-        """Cargo and Go download into the home folder. With no network they must keep reading from there."""
-        usual = Path(self.env.get("CARGO_HOME") or Path(self.env.get("HOME", "/"), ".cargo"))
-        with suppress(OSError):
-            (cargo := self._scratch / ".cargo-home").mkdir()
-            (cargo / "config.toml").symlink_to(usual / "config.toml")
-        return {"CARGO_HOME": str(cargo), "GOMODCACHE": str(self._scratch / ".go-modules")}
 
     def _protected(self, writable: Sequence[Path]) -> list[Path]:
         if self._nested is None:  # once: only what was there before the task holds anything to lose

@@ -128,6 +128,31 @@ def test_cargo_can_download_with_the_users_settings(sandbox, run, tmp_path):
     assert (run(sandbox(), script), run(sandbox(network=True), script)) == ("[net]\n", "[net]\nmade\n")
 
 
+@pytest.mark.parametrize("name", ["pypoetry/virtualenvs/app-py3.11", "node/corepack/v1/pnpm/9.15.0"])
+def test_what_is_installed_in_the_cache_can_be_read_and_added_to_but_not_changed(
+    sandbox, run, tmp_path, name
+):
+    put(file := tmp_path / ".cache" / name / "file", "installed\n")
+    script = (
+        f'cd "$XDG_CACHE_HOME"; cat {name}/file; mkdir {name}-new && echo made; echo changed > {name}/file'
+    )
+    assert run(sandbox(), script).startswith("installed\nmade\n")
+    assert (file.read_text(), len(os.listdir(file.parent.parent))) == ("installed\n", 1)
+
+
+def test_a_denied_cache_is_not_even_listed(sandbox, run, tmp_path):
+    for name in ("pypoetry/virtualenvs/private", "Cypress/open"):
+        put(tmp_path / ".cache" / name)
+    box = sandbox(f"Read(/{tmp_path}/.cache/pypoetry/)")
+    assert run(box, 'find "$XDG_CACHE_HOME" -type l -printf %f') == "open"
+
+
+def test_a_tool_that_writes_in_the_home_folder_is_explained(sandbox, run):
+    box = sandbox()
+    assert "HOME=$TMPDIR" in box.explain("sandbox", run(box, "mkdir ~/.tool"))
+    assert "HOME=" not in box.explain("sandbox", run(box, "touch ~/repo/.git/new"))
+
+
 def test_a_tool_that_needs_an_empty_folder_is_explained(sandbox, run):
     box = sandbox()
     assert "run it in a new one" in box.explain("sandbox", run(box, "git clone .git ."))
