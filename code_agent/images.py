@@ -3,6 +3,7 @@
 import base64
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,8 @@ from typing import Self
 from code_agent.errors import ConfigError
 
 MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGES, MAX_ALL_IMAGE_BYTES = 100, 64 * 2**20
+"""In one turn, or one tool result."""
 
 _DOWNLOAD_SECONDS = 30
 _SIGNATURES = {
@@ -64,6 +67,15 @@ class Image:
     @property
     def data_url(self) -> str:
         return f"data:{self.media_type};base64,{self.base64}"
+
+
+def check_together(images: Sequence[Image]) -> None:
+    """Raises ConfigError if these are more than one message may hold."""
+    if len(images) > MAX_IMAGES or sum(len(image.data) for image in images) > MAX_ALL_IMAGE_BYTES:
+        raise ConfigError(
+            f"One message holds at most {MAX_IMAGES} images and {MAX_ALL_IMAGE_BYTES >> 20} MB of them; "
+            "send fewer, or scale them down."
+        )
 
 
 @dataclass(frozen=True, slots=True)

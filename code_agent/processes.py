@@ -8,8 +8,8 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ if [ -n "$marked" ]; then
   done
 fi
 [ "$groups" = ' ' ] || sleep 0.2
+for script in "$1"/if-killed-*.sh; do [ -f "$script" ] && sh "$script"; done
 for link in "$1"/placeholder-*; do [ -L "$link" ] && rmdir "$(readlink "$link")"; done
 rm -rf "$1" || { chmod -R u+rwx "$1"; rm -rf "$1"; }
 """
@@ -91,6 +92,21 @@ def temp_root() -> Path:
     folder = _lifeline().folder
     folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner may have taken it from a long-lived service
     return folder
+
+
+@contextmanager
+def if_killed() -> Iterator[Callable[[str], None]]:
+    """Gives a function that takes a shell script. The latest one runs if this program dies in the block."""
+    script = temp_root() / f"if-killed-{secrets.token_hex(8)}.sh"
+
+    def leave(text: str) -> None:
+        script.with_suffix(".draft").write_bytes(os.fsencode(text))
+        script.with_suffix(".draft").replace(script)
+
+    try:
+        yield leave
+    finally:
+        script.unlink(missing_ok=True)
 
 
 def marker(name: str) -> str:

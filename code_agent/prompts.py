@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Sequence
 from typing import Any
 
 from code_agent.errors import ConfigError
-from code_agent.images import Image, RemoteImage
+from code_agent.images import Image, RemoteImage, check_together
 
 Parts = list[str | Image]
 Turn = str | Sequence[str | Image | RemoteImage]
@@ -24,9 +24,12 @@ def parts_of(turn: Turn) -> Parts:
     if sum(len(part) for part in parts if isinstance(part, str)) > MAX_PROMPT:
         raise ConfigError(f"The prompt is longer than {MAX_PROMPT:,} characters; put the material in a file.")
     kept: Parts = []
+    images: list[Image] = []
     for part in parts:
         if not isinstance(part, str):
-            kept.append(part.download() if isinstance(part, RemoteImage) else part)
+            images.append(part.download() if isinstance(part, RemoteImage) else part)
+            check_together(images)
+            kept.append(images[-1])
         elif part.strip():
             # A lone surrogate, as from a file name that is not UTF-8, makes model servers refuse the request.
             kept.append(part.encode(errors="replace").decode())

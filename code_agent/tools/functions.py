@@ -16,10 +16,13 @@ from pydantic_core import to_json
 
 from code_agent.callbacks import invoke
 from code_agent.errors import ConfigError
-from code_agent.images import Image
+from code_agent.images import Image, check_together
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+MAX_RESULT = 10_000_000
+"""Characters in what a function returns."""
 
 _MARK = "__code_agent_tool__"
 
@@ -70,12 +73,22 @@ def tool(
     return marked
 
 
+def require_function(given: object) -> None:
+    """Raises ConfigError for what is neither a function nor a Tool."""
+    if inspect.isclass(given):
+        raise ConfigError(f"The class {given.__name__} cannot be a tool; pass a function.")
+    if not (callable(given) or isinstance(given, Tool)):
+        raise ConfigError(
+            f"An object of type {type(given).__name__} cannot be a tool; pass a function, without another "
+            "library's decorator."
+        )
+
+
 def as_tool(function: Tool | Callable[..., Any]) -> Tool:
     """The tool for a function, marked or not. The first time may import a parser, so it blocks."""
     if isinstance(function, Tool):
         return function
-    if not callable(function) or inspect.isclass(function):
-        raise ConfigError(f"{function!r} cannot be a tool; pass a function.")
+    require_function(function)
     mark: _Mark = getattr(function, _MARK, _Mark())
     name = mark.name or getattr(_source(function), "__name__", "")
     if not re.fullmatch(r"[\w-]+", name):
@@ -90,7 +103,7 @@ def as_tool(function: Tool | Callable[..., Any]) -> Tool:
         except ValueError as error:
             return ToolOutput(str(error), is_error=True)
         positional = [values.pop(each.name, each.default) for each in shape.positional]
-        return _output(await invoke(functools.partial(function, *positional, **values)))
+        return _bounded(_output(await invoke(functools.partial(function, *positional, **values))))
 
     return Tool(name, mark.description or shape.description or name, shape.schema, run, mark.read_only)
 
@@ -224,6 +237,21 @@ def _documentation(text: str) -> tuple[str, dict[str, str]]:
                 prose = "\n\n".join(part.value for part in sections if part.kind.value == "text")
                 return prose, {each.name: each.description for each in listed}
     return text, {}
+
+
+def _bounded(output: ToolOutput) -> ToolOutput:
+    """The model must learn that the call took effect, or it would make it again."""
+    try:
+        check_together(output.images)
+        if len(output.text) <= MAX_RESULT:
+            return output
+        why = (
+            f"It has {len(output.text):,} characters, and the limit is {MAX_RESULT:,}; ask for less at a "
+            f"time. It starts:\n{output.text[:2000]}"
+        )
+    except ConfigError as error:
+        why = str(error)
+    return ToolOutput(f"The tool ran, but its result is too large. {why}", is_error=True)
 
 
 def _output(value: Any) -> ToolOutput:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 FILE, EXECUTABLE, SYMLINK = b"100644", b"100755", b"120000"
@@ -16,6 +16,11 @@ def parents(path: bytes) -> Iterator[bytes]:
 
 def display(path: bytes) -> str:
     return path.decode(errors="backslashreplace")
+
+
+def listed(paths: Sequence[bytes]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(display, paths[:10])) + (f" and {len(paths) - 10} more" if len(paths) > 10 else "")
 
 
 def mode_of(status: os.stat_result) -> bytes:

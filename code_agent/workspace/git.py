@@ -3,6 +3,7 @@
 import os
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -40,6 +41,8 @@ class Processes:
 
     def __init__(self) -> None:
         self.background = False
+        self.deadline: float | None = None
+        """When `wait` gives up with TimeoutExpired, by the monotonic clock."""
         self._stopped = False
         self._running: set[subprocess.Popen[bytes]] = set()
         self._lock = threading.Lock()
@@ -82,7 +85,7 @@ class Processes:
                 raise TaskError("internal", "Diffs need git, which is not on PATH. Install git.") from error
 
             def wait() -> tuple[bytes, bytes]:
-                status = process.wait()
+                status = self._wait(process)
                 self.check()
                 output.seek(0)
                 warnings.seek(0)
@@ -93,6 +96,21 @@ class Processes:
 
             with process, self._own(process):
                 yield wait
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> int:
+        if self.deadline is None:
+            return process.wait()
+        # A timer, since `wait` with a timeout polls, which would slow every start.
+        timer = threading.Timer(self.deadline - time.monotonic(), process.kill)
+        timer.daemon = True
+        timer.start()
+        try:
+            status = process.wait()
+        finally:
+            timer.cancel()
+        if time.monotonic() >= self.deadline:
+            raise subprocess.TimeoutExpired(process.args, 0)
+        return status
 
     @contextmanager
     def _own(self, process: subprocess.Popen[bytes]) -> Iterator[None]:

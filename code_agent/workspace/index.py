@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from code_agent.errors import TaskError
+from code_agent.workspace import sizes
 from code_agent.workspace.disk import SYMLINK, Disk, display, mode_of
 from code_agent.workspace.git import join, split
 from code_agent.workspace.objects import Entry, Objects
@@ -14,6 +15,8 @@ _DEBUG_RECORD = re.compile(rb"(\S) \d+ (\w+) \d\t([^\0]+)\0.*\n.*\n.*\n.*\n  siz
 _HASH_ATTEMPTS = 3
 # A pack is far quicker to write and to delete than a file for each blob, but git fills one in quadratic time.
 _PACK_FROM, _BATCH = 200, 5000
+# Borrowed blobs are copied through memory, so many bytes at a time. Small ones all count as `_SMALL`.
+_KEPT_AT_ONCE, _SMALL, _SMALL_DIGITS = 64 << 20, 10_000, 4
 
 
 class Index:
@@ -21,6 +24,9 @@ class Index:
 
     def __init__(self, survey: Survey) -> None:
         self._git, self._lender = survey.git, survey.repository.objects
+        self._sizes: dict[str, int] = {}
+        self.unread: dict[bytes, Entry] = {}
+        """The files that are too large to be in it."""
         stale = sorted({*survey.others, *self._misleading(survey.filtered)} - {b""})
         # Last to first, as each removal moves the entries after it.
         remove = ("update-index", "--force-write-index", "--force-remove", "-z", "--stdin")
@@ -29,25 +35,32 @@ class Index:
             try:
                 self._hash(stale, survey.ignored)
                 break
-            except TaskError:  # Git gives up on a file that shrinks or vanishes while it reads.
+            except TaskError as error:  # Git gives up on a file that shrinks or vanishes while it reads.
                 (self._git.path / "index.lock").unlink(missing_ok=True)
-                if attempt == _HASH_ATTEMPTS:
+                if attempt == _HASH_ATTEMPTS or error.code == "limit":
                     raise
 
     def _misleading(self, filtered: bool) -> list[bytes]:
         """Entries that can look unchanged although their blob is not what is on disk."""
         listing = self._git.run("ls-files", "-z", "-v", "--stage", "--debug", borrow=self._lender)
-        paths, oids, sizes = [], [], []
+        paths, oids, lengths = [], [], []
         for match in _DEBUG_RECORD.finditer(listing):
             paths.append(match[3])
             oids.append(match[2])
-            sizes.append(match[4] if match[1] == b"H" else None)  # Or else assume-unchanged or skip-worktree.
+            lengths.append(match[4] if match[1] == b"H" else b"")  # Or else assume-unchanged or skip-worktree
         if len(paths) != listing.count(b"\0"):
             raise TaskError("internal", "Cannot read `git ls-files --debug`; report your version of git.")
         # Converting line ends, `ident` or an encoding changes the size, and a missing blob has none.
         measure = ("cat-file", "--buffer", "--batch-check=%(objectsize)")
         blobs = self._git.run(*measure, stdin=b"\n".join([*oids, b""]), borrow=self._lender).splitlines()
-        found = [path for path, size, blob in zip(paths, sizes, blobs, strict=True) if size != blob]
+        found = []
+        for path, oid, length, blob in zip(paths, oids, lengths, blobs, strict=True):
+            if length != blob:
+                found.append(path)
+            elif len(blob) > _SMALL_DIGITS:
+                self._sizes[oid.decode()] = size = int(blob)
+                if size > sizes.MAX_FILE_BYTES:
+                    found.append(path)
         if filtered:
             ask = ("check-attr", "-z", "--stdin", "filter")
             drivers = split(self._git.run(*ask, stdin=join(paths), borrow=self._lender))[2::3]
@@ -55,17 +68,23 @@ class Index:
         return found
 
     def _hash(self, paths: Sequence[bytes], ignored: set[bytes]) -> None:
-        disk, files = Disk(self._git.cwd), []
+        disk, weights = Disk(self._git.cwd), {}
         for path in paths:
             self._git.processes.check()
             try:
                 if status := disk.file(path):
-                    if mode_of(status) == SYMLINK or os.access(disk.root + path, os.R_OK):
-                        files.append(path)
-                    else:
+                    if mode_of(status) != SYMLINK and not os.access(disk.root + path, os.R_OK):
                         ignored.add(path)
+                    elif status.st_size > sizes.MAX_FILE_BYTES:
+                        self.unread[path] = Entry.unread(status)
+                    else:
+                        weights[path] = status.st_size
             except PermissionError:
                 ignored.add(path)
+        if sum(weights.values()) > sizes.MAX_UNSAVED_BYTES:
+            excess = f"over {sizes.MAX_UNSAVED_BYTES >> 30} GB of its files are {sizes.UNSAVED}"
+            raise sizes.too_large(self._git.cwd, excess, weights.items())
+        files = list(weights)
         add = ["-c", "core.compression=0", "update-index", "--add", "--remove", "--replace", "-z", "--stdin"]
         if len(files) > _PACK_FROM and self._can_pack():
             add[:0] = ["-c", "core.bigFileThreshold=0"]
@@ -91,9 +110,18 @@ class Index:
 
     def keep(self, entries: dict[bytes, Entry], objects: Objects) -> None:
         """Copy borrowed blobs into the snapshot, before a `git gc` of the user's can prune them."""
-        wanted = {entry.oid: path for path, entry in entries.items() if entry.oid not in objects}
-        if not wanted:
-            return
+        batch: dict[str, bytes] = {}
+        room = _KEPT_AT_ONCE
+        for path, entry in entries.items():
+            if entry.oid not in objects:
+                batch[entry.oid] = path
+                if (room := room - self._sizes.get(entry.oid, _SMALL)) <= 0:
+                    self._copy(batch, objects)
+                    batch, room = {}, _KEPT_AT_ONCE
+        if batch:
+            self._copy(batch, objects)
+
+    def _copy(self, wanted: dict[str, bytes], objects: Objects) -> None:
         stdin = "".join(f"{oid}\n" for oid in wanted).encode()
         output = self._git.run("cat-file", "--buffer", "--batch", stdin=stdin, borrow=self._lender)
         position = 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.disk import SYMLINK
-from code_agent.workspace.objects import object_id
+from code_agent.workspace.objects import algorithm_of, object_id
 from code_agent.workspace.patch import Section, describe, sections
 
 
@@ -60,6 +60,6 @@ class Mirror:
         for sign, oid in ((b"-", part.old_oid), (b"+", part.new_oid)):
             prefix = b"\n" + sign + os.fsencode(self.root)
             if oid and (found := re.search(re.escape(prefix) + rb"(/.*)\n\\", whole)):
-                home = object_id("sha256" if len(oid) == 64 else "sha1", found[1])
+                home = object_id(algorithm_of(oid), found[1])
                 whole = whole.replace(prefix, b"\n" + sign).replace(oid.encode(), home.encode(), 1)
         return whole

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from code_agent.workspace.disk import parents
+from code_agent.workspace.disk import mode_of, parents
 
 _CHUNK = 1 << 20
 
@@ -18,6 +18,19 @@ class Entry(NamedTuple):
 
     mode: bytes
     oid: str
+    """For a file that is too large to read, `?` and whatever tells this version from another."""
+
+    @classmethod
+    def unread(cls, status: os.stat_result) -> "Entry":
+        return cls(mode_of(status), f"?{status.st_ino} {status.st_size} {status.st_mtime_ns}")
+
+    @property
+    def is_read(self) -> bool:
+        return not self.oid.startswith("?")
+
+
+def algorithm_of(oid: str | None) -> str:
+    return "sha256" if len(oid or "") == 64 else "sha1"
 
 
 def object_id(algorithm: str, content: bytes | memoryview, kind: bytes = b"blob") -> str:
@@ -33,9 +46,12 @@ class Objects:
     def __contains__(self, oid: str) -> bool:
         return os.path.exists(self._path(oid))
 
-    def size(self, entry: Entry | None) -> int:
-        """Roughly, as objects are stored without compression."""
-        return os.path.getsize(self._path(entry.oid)) if entry else 0
+    def size_of(self, *versions: Entry | None) -> int | None:
+        """That of the largest, roughly, as nothing is compressed. None if one was never read."""
+        present = [entry for entry in versions if entry]
+        if all(entry.is_read for entry in present):
+            return max(os.path.getsize(self._path(entry.oid)) for entry in present)
+        return None
 
     def _path(self, oid: str) -> str:
         return f"{self._folder}/{oid[:2]}/{oid[2:]}"

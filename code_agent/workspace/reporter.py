@@ -1,6 +1,7 @@
 """Turns what the tracker sees into a task's `file_write` and `diff` events."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 HEAD_START = 0.2
 """Seconds for which the vendor has the processors to itself, to send its request and relay a quick answer."""
+_BURST = 0.005
 
 
 class Reporter:
@@ -24,7 +26,8 @@ class Reporter:
         self._wanted = asyncio.Event()
         self._baseline = asyncio.create_task(self._take_baseline())
         self._steps: set[asyncio.Task[None]] = set()
-        self._written = False
+        self.written = False
+        """Whether the task has made a call that can write."""
         self.behind = False
         """Whether something may have written since the last step, such as a background command."""
 
@@ -43,7 +46,7 @@ class Reporter:
         """Wait until a write can be told from what came before it. `paths` are a file tool's targets."""
         await self.ready()
         self._baseline.result()
-        self._written = True
+        self.written = True
         if paths:
             await self._tracker.watch(paths)
 
@@ -56,7 +59,7 @@ class Reporter:
 
     async def so_far(self) -> Changes:
         """The net change of a task that goes on."""
-        return await self._tracker.finish() if self._written else Changes()
+        return await self._tracker.finish() if self.written else Changes()
 
     async def hand_over(self) -> None:
         """Leave what `so_far` last gave out of the net change."""
@@ -66,7 +69,7 @@ class Reporter:
     async def close(self, emit: Callable[[Event], None]) -> Changes:
         """The net change. A task that never wrote does not wait for a baseline that is still being taken."""
         try:
-            if not self._written and (
+            if not self.written and (
                 not self._baseline.done() or self._baseline.cancelled() or self._baseline.exception()
             ):
                 return Changes()
@@ -84,7 +87,8 @@ class Reporter:
         await self._tracker.start()
 
     async def _step(self, paths: Sequence[Path], emit: Callable[[Event], None]) -> None:
-        for number, file in enumerate(await self._tracker.step(paths or None), 1):
+        files, began = await self._tracker.step(paths or None), time.monotonic()
+        for file in files:
             diff = self._conceal(file.diff)
             cut = len(diff) > MAX_EVENT_TEXT
             hunks = file.hunks if diff == file.diff and not cut else []
@@ -99,5 +103,6 @@ class Reporter:
                     truncated=cut,
                 )
             )
-            if number % 1000 == 0:
+            if time.monotonic() - began > _BURST:
                 await asyncio.sleep(0)
+                began = time.monotonic()

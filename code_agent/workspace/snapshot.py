@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from code_agent.workspace import sizes
 from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.disk import Disk, mode_of, parents
 from code_agent.workspace.git import Git, Processes, join, split
 from code_agent.workspace.index import Index
 from code_agent.workspace.objects import Entry, Objects, object_id
-from code_agent.workspace.patch import describe, quote_names
+from code_agent.workspace.patch import describe, placeholder, quote_names
 from code_agent.workspace.survey import survey
 
 # Up to here, copying every file is quicker than starting the processes that an index needs.
@@ -20,6 +21,8 @@ SMALL_FILES, SMALL_BYTES = 300, 8 << 20
 _TICK_NS = 2_000_000_000
 # A line diff is not linear in time, and nobody reads one this long, so larger files count as binary.
 _TEXT_BYTES = 8 << 20
+# Hunks take several times the memory of their text, so past this the largest files count as binary too.
+_ALL_TEXT_BYTES = 64 << 20
 # Finding inexact renames compares every deleted file with every added one, hence the limit.
 _DIFF = ("diff-tree", "-r", "-p", "-l200", "--full-index", "--no-ext-diff", "--no-textconv")
 
@@ -51,6 +54,8 @@ class Snapshot:
         if self._index is None:
             self._follow(self._read(paths))
             self._ignored.update(path for path in paths if path not in self._start)
+        else:
+            self._follow(self._index.unread)
 
     def watch(self, paths: Iterable[Path]) -> None:
         new = {path for path in self._relative(paths) if path not in self._start}
@@ -132,6 +137,7 @@ class Snapshot:
         """Store the current version of each file. One that cannot be read is left out."""
         disk, settled = Disk(self._root), time.time_ns() - _TICK_NS
         versions: Versions = {}
+        room = sizes.MAX_UNSAVED_BYTES
         for path in paths:
             self._git.processes.check()
             try:
@@ -148,6 +154,11 @@ class Snapshot:
                 if (seen := self._seen.get(path)) and seen[0] == stamp:
                     versions[path] = seen[1]
                     continue
+                if status.st_size > min(room, sizes.MAX_FILE_BYTES):
+                    versions[path] = Entry.unread(status)
+                    self._seen[path] = stamp, Entry.unread(status)
+                    continue
+                room -= status.st_size
                 content = disk.read(path, status)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 versions[path] = None
@@ -178,15 +189,21 @@ def compare(
     # `git apply` can fail on a rename whose file or symlink trades places with a folder.
     swaps = not set(changed).isdisjoint(parent for path in changed for parent in parents(path))
     command = (*_DIFF, *options, "--no-renames" if swaps else "--find-renames")
-    size = objects.size
-    large = {path for path in changed if max(size(old[path]), size(new[path])) > _TEXT_BYTES}
+    known = {path: size for path in changed if (size := objects.size_of(old[path], new[path])) is not None}
+    held = known.keys() - sizes.beyond(sizes.MAX_PATCH_BYTES, known)
+    small = {path: known[path] for path in held if known[path] <= _TEXT_BYTES}
+    text = small.keys() - sizes.beyond(_ALL_TEXT_BYTES, small)
     patches = []
-    for paths, binary in ((set(changed) - large, "auto"), (large, "true")):
+    for paths, binary in ((text, "auto"), (held - text, "true")):
         if paths:
             trees = [objects.add_tree({path: side[path] for path in paths}) for side in (old, new)]
             # From a subfolder, git would show only the part of the trees that has its name.
             settings = ("-C", str(git.top), "-c", f"diff.default.binary={binary}")
             patches.append(git.run(*settings, *command, *trees, index="none"))
+    for path in sorted(set(changed) - held):
+        patches.append(
+            placeholder(path, *(entry.mode if entry else None for entry in (old[path], new[path])))
+        )
     if not patches:
         return Changes()
     patch = quote_names(b"".join(patches))

@@ -2,11 +2,14 @@
 
 import os
 import re
+import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from code_agent.workspace import sizes
 from code_agent.workspace.disk import Disk, parents
 from code_agent.workspace.git import Git, Processes, split
 from code_agent.workspace.repository import Repository, find_top, open_repository, read_rules
@@ -36,11 +39,17 @@ class Survey:
 
 def survey(processes: Processes, root: Path, storage: Path) -> Survey:
     top = find_top(root)
-    found = _survey(processes, top, root, storage, b"")
-    # A repository that ignores the whole workspace, such as one for dotfiles, would hide every change.
-    if top != root and b"" in found.ignored:
-        return _survey(processes, root, root, storage, b"")
-    return found
+    processes.deadline = time.monotonic() + sizes.MAX_LISTING_SECONDS
+    try:
+        found = _survey(processes, top, root, storage, b"")
+        # A repository that ignores the whole workspace, such as one for dotfiles, would hide every change.
+        if top != root and b"" in found.ignored:
+            return _survey(processes, root, root, storage, b"")
+        return found
+    except subprocess.TimeoutExpired:
+        raise sizes.too_large(root, f"listing it took over {sizes.MAX_LISTING_SECONDS} s") from None
+    finally:
+        processes.deadline = None
 
 
 def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: bytes) -> Survey:
@@ -51,6 +60,8 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
     # With no HEAD, status lists the whole index. Without the last option it runs git in each submodule.
     with found.git.spawn(*_STATUS, "--ignore-submodules=dirty", ".", borrow=repository.objects) as wait:
         output, warnings = wait()
+    if output.count(b"\0") > sizes.MAX_FILES:
+        raise sizes.too_large(root, f"it has over {sizes.MAX_FILES:,} files")
     found.ignored.update(folder[len(prefix) :] for folder in _CLOSED_FOLDER.findall(warnings))
     submodules = set()
     for record in split(output):
@@ -74,6 +85,7 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
         if not os.path.islink(here / ".gitignore"):
             found.rules += _anchor(read_rules(here / ".gitignore"), base + folder)
 
+    _count(found, root)
     disk = Disk(root)
     for path in [path for path in found.others if _is_nested(disk, path, path in submodules)]:
         inner_top, inner_base = root / os.fsdecode(path), base + prefix + path + b"/"
@@ -82,7 +94,14 @@ def _survey(processes: Processes, top: Path, root: Path, storage: Path, base: by
         found.ignored.update(path + b"/" + name for name in inner.ignored)
         # The outer repository's rules stop at the door.
         found.rules += [b"!/" + _escape(inner_base) + b"**", *inner.rules]
+        _count(found, root)
     return found
+
+
+def _count(found: Survey, root: Path) -> None:
+    if len(found.others) > sizes.MAX_UNSAVED_FILES:
+        excess = f"over {sizes.MAX_UNSAVED_FILES:,} of its files are {sizes.UNSAVED}"
+        raise sizes.too_large(root, excess, ((path, 1) for path in found.others))
 
 
 def _is_nested(disk: Disk, path: bytes, submodule: bool) -> bool:

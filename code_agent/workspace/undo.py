@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,12 @@ from typing import Literal
 
 from code_agent import processes
 from code_agent.errors import ConfigError, ConflictError, TaskError
-from code_agent.workspace.disk import SYMLINK, Disk, display, mode_of, parents
+from code_agent.workspace.disk import SYMLINK, Disk, display, listed, mode_of, parents
 from code_agent.workspace.git import Git, Processes
-from code_agent.workspace.objects import object_id
-from code_agent.workspace.patch import Section, sections
+from code_agent.workspace.objects import algorithm_of, object_id
+from code_agent.workspace.patch import Section, check, sections
+from code_agent.workspace.shortfall import require_whole
+from code_agent.workspace.swap import swap
 
 Verb = Literal["undo", "apply"]
 
@@ -53,7 +55,11 @@ def _rewind_alone(root: Path, patch: bytes, verb: Verb) -> None:
 def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
     """Take the files from each section's new side to its old one. To apply, the sides are swapped first."""
     try:
-        parts = [part if verb == "undo" else _swapped(part) for part in sections(patch)]
+        parts = list(sections(patch))
+        require_whole(patch, verb)
+        for part in parts:
+            check(part)
+        parts = parts if verb == "undo" else [*map(_swapped, parts)]
     except ValueError as error:
         raise ConfigError(f"Cannot {verb} this patch: {error}. Pass a result's `patch` as it is.") from error
     current = {part.new_path for part in parts if part.new_path}
@@ -62,43 +68,57 @@ def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
         if {b"", b".", b"..", b".git"} & set(path.lower().split(b"/")):
             raise ConfigError(f"Cannot {verb} this patch: {display(path)} is not a file of the workspace.")
     root = root.resolve()
-    algorithm = "sha256" if any(len(part.new_oid or "") == 64 for part in parts) else "sha1"
+    algorithm = algorithm_of(next((part.new_oid for part in parts if part.new_oid), None))
     _check(Disk(root), parts, algorithm, current, restored, verb)
 
     # `git apply` can fail halfway, so it works on copies, where a crash leaves nothing behind.
     with tempfile.TemporaryDirectory(dir=processes.temp_root()) as private:
         (draft := Path(private, "draft")).mkdir()
         disk, drafts = Disk(root), Disk(draft)
-        reversible = [part for part in parts if part.old_path]  # An added file has only to be removed.
-        for path in {part.new_path for part in reversible if part.new_path}:
+        for path in {part.new_path for part in parts if part.old_path and part.new_path}:
             os.makedirs(os.path.dirname(drafts.root + path), exist_ok=True)
             shutil.copy(disk.root + path, drafts.root + path, follow_symlinks=False)
-        if reversible:
-            git = Git(Processes(), Path(private, "git"), top=draft, cwd=draft, algorithm=algorithm)
-            direction = ["--reverse"] if verb == "undo" else []
-            git.run("apply", *direction, "--whitespace=nowarn", stdin=b"".join(p.whole for p in reversible))
-        # Inside `root`, a rename can place them.
-        scratch = Path(tempfile.mkdtemp(prefix=f".code-agent-{verb}-", dir=root))
-        drafts, backup = Disk(scratch / "draft"), scratch / "backup"
-        try:
-            shutil.move(draft, scratch)
-            backup.mkdir()
+        git = Git(Processes(), Path(private, "git"), top=draft, cwd=draft, algorithm=algorithm)
+        _draft(git, parts, verb)
+
+        def prepare(drafts: Disk) -> None:
             _check(Disk(root), parts, algorithm, current, restored, verb)
             for part in parts:
                 if part.old_path and part.new_path:
                     _keep_permissions(disk.root + part.new_path, drafts.root + part.old_path)
-            _swap(disk.root, drafts.root, os.fsencode(backup), current, restored)
-            shutil.rmtree(backup)
-            _prune(Disk(root), current)
-        finally:
-            # If even putting files back failed, the backup holds their only copies.
-            if not (backup.exists() and any(backup.iterdir())):
-                shutil.rmtree(scratch)
+
+        swap(root, draft, verb, current, restored, prepare)
+
+
+def _draft(git: Git, parts: Sequence[Section], verb: Verb) -> None:
+    """Rewind the copies, and see that each is then as its section says."""
+    if not (rewound := [part for part in parts if part.old_path]):  # An added file has only to be removed.
+        return
+    try:
+        direction = ["--reverse"] if verb == "undo" else []
+        git.run("apply", *direction, "--whitespace=nowarn", stdin=b"".join(bytes(p.whole) for p in rewound))
+    except TaskError as error:
+        raise TaskError(
+            error.code, f"Cannot {verb} this patch, so nothing was changed: {error.message}"
+        ) from None
+    drafts = Disk(git.cwd)
+    for part in map(_swapped, rewound):
+        assert part.new_path
+        # An id of zeros stands for the result of a merge, which is not known beforehand.
+        known = replace(part, new_oid=None) if verb == "apply" else part
+        if _was_edited(drafts, known, git.algorithm):
+            raise ConfigError(f"Cannot {verb} this patch: its part for {display(part.new_path)} is damaged.")
 
 
 def _swapped(part: Section) -> Section:
     return replace(
-        part, old_path=part.new_path, new_path=part.old_path, new_mode=part.old_mode, new_oid=part.old_oid
+        part,
+        old_path=part.new_path,
+        new_path=part.old_path,
+        old_mode=part.new_mode,
+        new_mode=part.old_mode,
+        old_oid=part.new_oid,
+        new_oid=part.old_oid,
     )
 
 
@@ -113,8 +133,7 @@ def _check(
     conflicts = {part.new_path for part in parts if part.new_path and _was_edited(disk, part, algorithm)}
     conflicts.update(path for path in restored - current if _is_taken(disk, path, current))
     if conflicts:
-        files = [display(path) for path in sorted(conflicts)]
-        names = ", ".join(files[:10]) + (f" and {len(files) - 10} more" if len(files) > 10 else "")
+        files, names = [*map(display, sorted(conflicts))], listed(sorted(conflicts))
         done = "undone" if verb == "undo" else "applied"
         message = f"Nothing was {done}, because of later changes to {names}. Revert those first."
         raise ConflictError(message, files=files)
@@ -147,31 +166,3 @@ def _keep_permissions(current: bytes, draft: bytes) -> None:
         if mode_of(now) != mode_of(then):
             mode = mode | (mode & 0o444) >> 2 if then.st_mode & stat.S_IXUSR else mode & ~0o111
         os.chmod(draft, mode)
-
-
-def _swap(root: bytes, draft: bytes, backup: bytes, current: set[bytes], restored: Iterable[bytes]) -> None:
-    with ExitStack() as rollback:
-
-        def move(source: bytes, target: bytes) -> None:
-            shutil.move(os.fsdecode(source), os.fsdecode(target))
-            rollback.callback(shutil.move, os.fsdecode(target), os.fsdecode(source))
-
-        for number, path in enumerate(sorted(current)):
-            move(root + path, b"%s/%d" % (backup, number))
-        for number, path in enumerate(sorted(restored), len(current)):
-            for folder in reversed(list(parents(path))):
-                if not os.path.lexists(root + folder):
-                    os.mkdir(root + folder)
-                    rollback.callback(os.rmdir, root + folder)
-            if os.path.lexists(root + path):  # A folder that by now holds no file.
-                move(root + path, b"%s/%d" % (backup, number))
-            move(draft + path, root + path)
-        rollback.pop_all()
-
-
-def _prune(disk: Disk, paths: Iterable[bytes]) -> None:
-    """Remove the folders that the undo left empty, as git does."""
-    for folder in sorted({folder for path in paths for folder in parents(path)}, reverse=True):
-        with suppress(OSError):
-            if disk.is_folder(folder):
-                os.rmdir(disk.root + folder)

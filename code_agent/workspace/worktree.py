@@ -14,6 +14,7 @@ from pathlib import Path
 
 from code_agent.errors import TaskError
 from code_agent.instructions import NAMES
+from code_agent.workspace import sizes
 from code_agent.workspace.disk import Disk, parents
 from code_agent.workspace.git import Processes
 from code_agent.workspace.history import lend_history, overlook
@@ -69,6 +70,7 @@ class Worktree:
             listed = dict.fromkeys([*found.clean, *found.others])
             extra = [path for top in self._ignored for path in self._walk(top) if path not in listed]
             extra = list(dict.fromkeys(extra))
+            self._weigh([*listed, *extra])
             self._copy([*listed, *extra])
             for path in filter(_NAMES_ITS_FOLDER.search, extra):
                 self._relocate(self._target + path)
@@ -93,6 +95,18 @@ class Worktree:
             with suppress(PermissionError, FileNotFoundError):
                 if disk.is_folder(path):
                     pending += (path + b"/" + name for name in os.listdir(self._source + path))
+
+    def _weigh(self, paths: Iterable[bytes]) -> None:
+        weights = {}
+        for path in paths:
+            self._processes.check()
+            try:
+                weights[path] = os.lstat(self._source + path).st_size
+            except OSError:
+                continue
+        if sum(weights.values()) > sizes.MAX_ISOLATED_BYTES:
+            excess = f"a private copy of it would take over {sizes.MAX_ISOLATED_BYTES >> 30} GB"
+            raise sizes.too_large(self._mirror.origin, excess, weights.items())
 
     def _copy(self, paths: Iterable[bytes]) -> None:
         disk, ours = Disk(self._mirror.origin), os.fsencode(self._mirror.root.parent) + b"/"

@@ -151,9 +151,14 @@ async def test_read_many_goes_on_past_a_failure(call, folder, png):
     assert (await call(ReadMany, file_paths=[])).is_error
 
 
-async def test_read_many_names_what_does_not_fit(call, folder):
+async def test_read_many_names_what_does_not_fit(call, folder, png):
     fill(folder, dict.fromkeys("abc", ("x" * 99 + "\n") * 400))
     assert (await call(ReadMany, file_paths=list("abc"))).text.endswith("ask again for: b, c)")
+    for name in "defg":
+        (folder / name).write_bytes(png)
+        os.truncate(folder / name, 20 * 2**20)
+    output = await call(ReadMany, file_paths=list("defg"))
+    assert output.text.endswith("ask again for: g)") and len(output.images) == 3
 
 
 async def test_tree_leaves_out_what_is_ignored_or_hidden(call, folder):

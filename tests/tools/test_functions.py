@@ -136,7 +136,7 @@ def test_unusable_functions():
         (generator, "is a generator"),
         (lambda: 1, "name="),
         (tool(opaque, name="a.b"), 'named "a.b"'),
-        ("Read", "pass a function"),
+        ("Read", "type str cannot be a tool; pass a function"),
         (Point, "pass a function"),
     ]:
         with pytest.raises(ConfigError, match=said):

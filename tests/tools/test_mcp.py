@@ -116,6 +116,24 @@ def answering(status, **headers):
             server.shutdown()
 
 
+async def test_an_endless_answer_over_http_is_cut_off(task):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n")
+            with suppress(ConnectionError):
+                for _ in range(200):
+                    self.wfile.write(b" " * 2**20)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            opening = task({"id": "web", "url": f"http://127.0.0.1:{server.server_port}/mcp"})
+            assert "more than 32 MB" in await failure(opening)
+        finally:
+            server.shutdown()
+
+
 async def test_every_kind_of_result_on_every_transport(task, everything):
     async with task(everything) as tools:
         assert tools["everything.echo"].read_only and not tools[ASK].read_only

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -74,6 +75,21 @@ async def test_a_failure_halfway_puts_everything_back(folder, patch, monkeypatch
         await undo(folder.path, patch)
     assert folder.tree() == before
     assert sorted(os.listdir(folder.path)) == ["edited", "image", "new", "target"]
+
+
+async def test_files_that_cannot_be_put_back_are_kept_and_named(folder, patch, monkeypatch):
+    before, moves, move = folder.tree(), iter(range(100)), shutil.move
+
+    def failing(source, target):
+        if next(moves) > 5:
+            raise OSError("Input/output error")
+        move(source, target)
+
+    monkeypatch.setattr(shutil, "move", failing)
+    with pytest.raises(TaskError, match=r"Input/output error.*\.code-agent-undo-\w+/backup"):
+        await undo(folder.path, patch)
+    subprocess.run(["sh", *folder.path.glob(".code-agent-undo-*/put-back.sh")], check=True)
+    assert folder.tree() == before
 
 
 async def test_a_private_file_stays_private(folder):

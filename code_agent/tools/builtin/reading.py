@@ -9,12 +9,14 @@ from typing import Annotated, BinaryIO
 from annotated_types import Ge, MaxLen, MinLen
 
 from code_agent.errors import ConfigError
-from code_agent.images import MAX_IMAGE_BYTES, Image, media_type
+from code_agent.images import MAX_ALL_IMAGE_BYTES, MAX_IMAGE_BYTES, Image, media_type
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
 from code_agent.tools.tool import ToolContext, ToolOutput
 
 MAX_LINE = 2000
 MAX_PAGES = 20
+MAX_PDF_BYTES = 256 * 2**20
+"""To mend a damaged one, pypdf reads it whole."""
 MAX_ENTRIES = 1000
 MAX_FILES = 50
 MAX_IMAGES = 10
@@ -66,7 +68,8 @@ def read_many(
             failures += 1
         output = answer if isinstance(answer, ToolOutput) else ToolOutput(answer)
         part = f"==> {path} <==\n{output.text}"
-        if parts and (sum(map(len, parts)) + len(part) > MAX_TEXT or len(images) == MAX_IMAGES):
+        heavy = sum(len(image.data) for image in (*images, *output.images)) > MAX_ALL_IMAGE_BYTES
+        if parts and (sum(map(len, parts)) + len(part) > MAX_TEXT or len(images) == MAX_IMAGES or heavy):
             parts.append(f"(No room for the rest; ask again for: {', '.join(paths[place:])})")
             break
         parts.append(part)
@@ -113,6 +116,8 @@ def pdf_text(file: BinaryIO, pages: str = "") -> str:
     """The text of a range of pages, or of the first ones."""
     import pypdf
 
+    if file.seek(0, os.SEEK_END) > MAX_PDF_BYTES:
+        raise Refusal(f"The PDF is larger than {MAX_PDF_BYTES >> 20} MB; split it with a command first.")
     chosen = re.fullmatch(r"([1-9]\d*)(?:-([1-9]\d*))?", pages.replace(" ", "") or f"1-{MAX_PAGES}")
     if not chosen or int(chosen[1]) > int(chosen[2] or chosen[1]):
         raise Refusal(f'pages is "{pages}"; give a page or a range from 1, such as "3" or "1-5".')

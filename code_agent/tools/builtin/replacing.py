@@ -7,6 +7,7 @@ import re
 from bisect import bisect_left
 from difflib import SequenceMatcher
 
+from code_agent.backends.protocol import MAX_WHOLE_FILE
 from code_agent.tools.builtin.declare import Refusal, readable
 
 _ODD = "[\ufffd\udc80-\udcff]"
@@ -38,6 +39,10 @@ def replace(data: bytes, old: str, new: str, everywhere: bool) -> tuple[bytes, i
         raise Refusal(
             f"old_string is in the file {max(count, 2)} times. Add surrounding lines to make it unique, "
             "or set replace_all."
+        )
+    if len(data) + count * (len(new) - len(old)) > MAX_WHOLE_FILE:
+        raise Refusal(
+            f"That would make the file larger than {MAX_WHOLE_FILE >> 20} MB; use a command instead."
         )
     ends = [each.start() for each in re.finditer("\n", text)] if "\r\n" in text else []
 

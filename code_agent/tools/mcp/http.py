@@ -14,7 +14,7 @@ from mcp.shared.message import SessionMessage
 
 from code_agent.tools.mcp import calls
 from code_agent.tools.mcp.spec import Server
-from code_agent.tools.mcp.stdio import MAX_MESSAGE_BYTES
+from code_agent.tools.mcp.stdio import MAX_MESSAGE_BYTES, TOO_LARGE
 
 _FAREWELL = httpx2.Timeout(0.15).as_dict()
 
@@ -101,3 +101,22 @@ class Http:
             call.status = response.status_code
         if sse and post and response.is_error:  # `mcp` stops writing, and leaves its calls waiting
             self._lost("it refused a message")
+        # `mcp` limits each event of a stream, but reads any other body whole.
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            response.stream = _Bounded(response.stream, self._lost)
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: Any, lost: Callable[[str], None]) -> None:
+        self._stream, self._lost = stream, lost
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        room = MAX_MESSAGE_BYTES
+        async for chunk in self._stream:
+            if (room := room - len(chunk)) < 0:
+                self._lost(TOO_LARGE)
+                raise httpx2.ReadError(TOO_LARGE)
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

@@ -20,6 +20,7 @@ from code_agent import processes
 from code_agent.tools.mcp.spec import Server
 
 MAX_MESSAGE_BYTES = 32 * 2**20
+TOO_LARGE = f"it sent a message of more than {MAX_MESSAGE_BYTES >> 20} MB"
 
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 _GRACE_SECONDS = 0.07
@@ -103,7 +104,7 @@ class Stdio:
                 else:
                     await arrivals.send(SessionMessage(message))
         except ValueError:
-            self._lost(f"it sent a message of more than {MAX_MESSAGE_BYTES >> 20} MB")
+            self._lost(TOO_LARGE)
             return
         # Its last words and its exit code come a moment later.
         with suppress(TimeoutError):
