@@ -1,13 +1,27 @@
 """Reads a config file: TOML, JSON or YAML."""
 
 import json
+import math
+import re
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from code_agent.errors import ConfigError
 
 MAX_BYTES = 2**20
+_MAX_VALUES = 200_000
+"""Of a YAML file, with its aliases written out: a dozen lines of them can stand for billions."""
+_SLIPS = {
+    "```": "Remove the ``` lines around it.",
+    r"\r[^\n]": "Its lines end in CR; save it with LF or CRLF.",
+    "\xa0": "It has a no-break space there; type a plain one.",
+    "[\u201c\u201d]": "It has curly quotes there; type straight ones.",
+    r"(^|\s)(//|/\*)": "It cannot hold // or /* comments.",
+    r",\s*[}\]]": "Remove the comma before the closing bracket.",
+}
+"""What people do to a file, and a parser reports only as something unexpected."""
 
 
 def _toml(data: bytes) -> Any:
@@ -27,10 +41,34 @@ def _json(data: bytes) -> Any:
 def _yaml(data: bytes) -> Any:
     import yaml
 
+    sizes: dict[yaml.Node, int] = {}
+
     class Loader(yaml.SafeLoader):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+            assert node
+            if not alias:
+                pairs = isinstance(node, yaml.MappingNode)
+                inner = (
+                    () if isinstance(node, yaml.ScalarNode) else chain(*node.value) if pairs else node.value
+                )
+                sizes[node] = 1 + sum(sizes[each] for each in inner)
+            if sizes.get(node, math.inf) > _MAX_VALUES:  # one that has no size yet holds itself
+                problem = f"with its aliases written out, it has over {_MAX_VALUES:,} values"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+            return node
+
+        def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+            try:
+                return super().construct_object(node, deep)
+            except (ValueError, LookupError, AttributeError):
+                problem = f"a value is no valid {node.tag.rpartition(':')[2]}; for text, put it in quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            _refuse_repeats([str(key.value) for key, _ in node.value])
-            for key, value in node.value:
+            pairs = node.value if isinstance(node, yaml.MappingNode) else []  # `!!map` can be put on anything
+            _refuse_repeats([str(key.value) for key, _ in pairs])
+            for key, value in pairs:
                 # YAML would read `reasoning: off` as false, and `PYTHON: 3.10` as 3.1.
                 if key.value in ("env", "headers") and isinstance(value, yaml.MappingNode):
                     texts = [each for pair in value.value if pair[0].value != "<<" for each in pair]
@@ -49,7 +87,7 @@ def _yaml(data: bytes) -> Any:
         # Its own text quotes the line, which may hold a key.
         line = f" (line {error.problem_mark.line + 1})" if error.problem_mark else ""
         raise ValueError(f"{error.problem}{line}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, OverflowError) as error:
         raise ValueError(str(error)) from None
 
 
@@ -80,5 +118,17 @@ def read_config(path: Path) -> Any:
     except UnicodeError as error:
         raise ConfigError(f"The config file {path} is not UTF-8; save it in that encoding.") from error
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"The config file {path} is not valid {suffix[1:].upper()}: {error}.") from None
+        problem = f"{error}. {slip(data, error)}".rstrip()
+        raise ConfigError(f"The config file {path} is not valid {suffix[1:].upper()}: {problem}") from None
     return {} if content is None else content
+
+
+def slip(data: bytes, error: Exception) -> str:
+    """The likely cause of a parser's error, from the line that it names and the one before; or nothing."""
+    if not data.strip():
+        return "It is empty."
+    if not (named := re.search(r"line (\d+)", str(error))):
+        return ""
+    number = int(named[1])
+    near = "\n".join(data.decode("utf-8-sig", "replace").split("\n")[max(number - 2, 0) : number])
+    return next((cause for sign, cause in _SLIPS.items() if re.search(sign, near)), "")

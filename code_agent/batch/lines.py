@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_jsonable_python
 
 from code_agent.agent import Agent
-from code_agent.config_file import FORMATS
+from code_agent.config_file import FORMATS, slip
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.fleet.agent import FleetAgent
 
@@ -131,7 +131,8 @@ def _parse(line: str) -> Any:
     try:
         return FORMATS[".json"](line.encode())
     except json.JSONDecodeError as error:
-        raise ConfigError(f"Not valid JSON at column {error.colno}: {error.msg}.") from None
+        problem = f"{error.msg}. {slip(line.encode(), error)}".rstrip()
+        raise ConfigError(f"Not valid JSON at column {error.colno}: {problem}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"Not valid JSON: {error}.") from None
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Match = Literal["yes", "maybe", "no"]
 
 _SEPARATOR = "\x1f"
+_BRACKETS = re.compile(r"\\.|\[([!^]?\]?[^]/]*)", re.DOTALL)
 _KIN = {
     "Read": {"ReadMany", "NotebookRead"},
     "Write": {"Copy", "Move"},
@@ -49,9 +50,10 @@ class CommandPattern:
     """`git push:*` or `git push *` for a start, `git status` for a whole command; `*` matches any text."""
 
     def __init__(self, text: str) -> None:
-        self.open = text.endswith((":*", " *"))
+        self.open = text.endswith((":*", " *", "\xa0*"))
         lexer = shlex.shlex(text[:-2] if self.open else text, posix=True, punctuation_chars=True)
         lexer.whitespace_split, lexer.commenters = True, ""
+        lexer.whitespace += "\xa0"  # in a rule copied from a web page, which would never match
         self.words = list(lexer)
         if not self.words:
             raise ValueError("it names no command")
@@ -114,13 +116,20 @@ class CommandPattern:
 def _gitignore(pattern: str) -> re.Pattern[str]:
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
+    # The library hands brackets to `re`, for which these mean something else than for git.
+    if any(re.search(r"[\[\\]|([-&|~])\1", inside) for inside in _BRACKETS.findall(pattern)):
+        raise ValueError(r"[ ] can hold only characters and ranges, as in [a-z_]; for a bracket, write \[")
     # For git, `a/*` also takes what lies in the folders that it matches.
     pattern = re.sub(r"/\*$", "/**", pattern)
     # And `a/**/` takes the folders in `a`, not its files.
     regex, _ = GitIgnoreSpecPattern.pattern_to_regex(re.sub(r"(^|/)\*\*/$", r"\1**/*/", pattern))
     if regex is None:
         raise ValueError("it is not a gitignore pattern")
-    return re.compile(regex, re.DOTALL)
+    try:
+        # `$` would also take a name with a newline after it.
+        return re.compile(re.sub(r"\|\$\)$", r"|\\Z)", regex), re.DOTALL)
+    except re.error as error:
+        raise ValueError(f"it has a {error.msg}") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +191,9 @@ def _escape(path: str | Path) -> str:
 
 def exact_rule(tool: str, path: str) -> str:
     """The rule for one absolute path."""
-    return f"{tool}(/{_escape(path)})"
+    # A rule's pattern is trimmed, which would make it one for another path, or for the whole folder.
+    pattern = f"{_escape(path + '/')[:-2]}[{path[-1]}]" if path[-1:].isspace() else _escape(path)
+    return f"{tool}(/{pattern})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,12 +231,12 @@ def parse_rule(
     `virtual` folders are a backend's, so the host's symbolic links say nothing about them.
     """
     where = f"tools.{kind}"
-    shape = re.fullmatch(r"([^()]+?)\s*(?:\((.*)\))?", text.strip(), re.DOTALL)
+    shape = re.fullmatch(r"([^()]+)(?:\((.*)\))?", text.strip(), re.DOTALL)
     if not shape:
         closed = f'did you mean "{text.strip()})"?' if text.find("(") > 0 and ")" not in text else None
         advice = closed or 'write it like "Bash", "Bash(git push:*)" or "Read(.env)".'
         raise ConfigError(f'The rule "{text}" in {where} is malformed; {advice}')
-    name, inner = shape[1], shape[2] and shape[2].strip()
+    name, inner = shape[1].rstrip(), shape[2] and shape[2].strip()
     names = _wildcard(name)
     tools = {tool for tool in BUILT_IN if names.match(tool)}
     server = name.partition(".")[0] + ".*" if "." in name else None

@@ -1,6 +1,7 @@
 """Finds the commands in a shell line."""
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,6 +14,8 @@ Words = tuple[str | None, ...]
 
 MAX_LINE = 100_000
 """A longer line counts as one that cannot be parsed."""
+MAX_SECONDS = 1.0
+"""So does one that takes more CPU time: the grammar is quadratic on broken lines, and `eval`s multiply."""
 
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh"})
 _WRAPPERS = frozenset(
@@ -42,6 +45,9 @@ class Line:
     parsed: bool = True
     plain: bool = True
     """Whether it only runs its commands: no assignment, function, loop or redirection to a file."""
+    deadline: float = field(
+        default_factory=lambda: time.thread_time() + MAX_SECONDS, compare=False, repr=False
+    )
 
 
 @cache
@@ -61,7 +67,7 @@ def program(words: Words) -> str | None:
 
 
 def _read(text: str, line: Line, depth: int) -> None:
-    if depth > 4 or len(text) > MAX_LINE:
+    if depth > 4 or len(text) > MAX_LINE or time.thread_time() > line.deadline:
         line.parsed = False
         return
     # Bash joins a word across a continued line, and takes control characters as text; the grammar does not.
@@ -71,7 +77,9 @@ def _read(text: str, line: Line, depth: int) -> None:
     continued = (each for each in text.split("\n") if each.endswith("\\"))
     line.parsed &= not any(re.search(r"^\\$|(^|\s)#", each) for each in continued)
     line.parsed &= not re.search(r"\\[ \t]#", text) and (joined == text or "<<" not in text)
-    root = Parser(_bash()).parse(joined.encode(errors="replace")).root_node
+    if (root := _tree(joined.encode(errors="replace"), line.deadline)) is None:
+        line.parsed = False
+        return
     line.parsed &= not root.has_error
     late: dict[int, list[Node]] = {}
     for node in _walk(root):
@@ -94,6 +102,19 @@ def _read(text: str, line: Line, depth: int) -> None:
             line.parsed &= b"\\\\'" not in source[:-1]  # the grammar reads on past an escaped backslash
         elif node.type == "word" and re.search(rb"(?<!\\)(`|\$\(|\n)", source):
             line.parsed = False  # the grammar took a substitution or a new line for text
+
+
+def _tree(source: bytes, deadline: float) -> Node | None:
+    parser = Parser(_bash())
+    try:
+        # It heeds `progress_callback` only if the text comes from a function.
+        tree = parser.parse(
+            lambda start, _: source[start : start + 4096],
+            progress_callback=lambda *_: time.thread_time() > deadline,
+        )
+    except ValueError:
+        return None
+    return tree.root_node
 
 
 def _walk(root: Node) -> Iterator[Node]:
@@ -181,7 +202,7 @@ def _unwrap(words: Words, line: Line, depth: int) -> None:
         if None in script:
             line.wrapped.append((None,))
             continue
-        nested = Line()
+        nested = Line(deadline=line.deadline)
         _read(" ".join(map(str, script)), nested, depth + 1)
         line.wrapped += nested.commands + nested.wrapped
         line.parsed &= nested.parsed
@@ -193,6 +214,6 @@ def _script(words: Words) -> Words | None:
         return words[1:]
     if program(words) in _SHELLS:
         for at, word in enumerate(words):
-            if word and re.fullmatch(r"-[a-z]*c[a-z]*", word):
+            if word and "c" in word and re.fullmatch(r"-[a-z]+", word):
                 return tuple(each for each in words[at + 1 :] if not (each or "").startswith("-"))[:1]
     return None
