@@ -94,7 +94,7 @@ class Process(Transport):
                 try:
                     frame = json.loads(line.decode(errors="replace"))
                     kind = frame["type"]
-                except (ValueError, TypeError, KeyError):
+                except (ValueError, TypeError, KeyError, RecursionError):
                     continue
                 if kind in ("control_request", "control_response", "control_cancel_request"):
                     yield frame
@@ -160,6 +160,6 @@ class Process(Transport):
 
 
 def _message(body: str) -> str:
-    with suppress(ValueError, TypeError, KeyError):
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
         return str(json.loads(body)["error"]["message"])
     return body[:2000]

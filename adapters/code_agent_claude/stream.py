@@ -89,7 +89,7 @@ class Stream:
         for block in message["content"]:
             if block.get("type") == "tool_use":
                 arguments = block["input"]
-                with suppress(ValueError, TypeError):
+                with suppress(ValueError, TypeError, RecursionError):
                     arguments = {**json.loads("".join(self._reply.arguments.pop(block["id"], ())))}
                 self._queue.hold(canonical(block["id"], block["name"], arguments))
             elif not self._reply.streamed:

@@ -52,7 +52,7 @@ class Calls:
         elif self._gate.lends(name) and not freeform:
             try:
                 arguments = json.loads(payload.strip() or "{}")
-            except ValueError:
+            except (ValueError, RecursionError):
                 return  # Codex refuses it
             self._start(self._lend(self._line_up(call_id, name), call_id, name, arguments))
         elif not name.startswith("mcp__") or not self._gate.trusts_repo:
@@ -124,5 +124,5 @@ def literal(source: str) -> Any:
     """The JSON value that a text starts with."""
     try:
         return json.JSONDecoder().raw_decode(source)[0]
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}

@@ -9,6 +9,7 @@ from code_agent_codex.settings import Json
 
 _HEADER = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
 _MOVE = "*** Move to: "
+_UNNAMEABLE = re.compile(r"[\0\ud800-\udfff]")
 _GAP = "\n@@\n"
 """Stands between the hunks of one file, in `old_string` and `new_string`."""
 
@@ -77,9 +78,10 @@ def parse(patch: str) -> list[Section]:
         updating = last.verb == "Update"
         # Within an update, an indented header is a line of context.
         if header := _HEADER.fullmatch(line.rstrip() if updating else line.strip()):
-            sections.append(Section(header[1], header[2]))
+            # Codex trims a path, so the gate would judge another file than the one that is changed.
+            sections.append(Section(header[1], header[2].strip()))
         elif updating and line.rstrip().startswith(_MOVE) and not (last.lines or last.move_to):
-            last.move_to = line.rstrip().removeprefix(_MOVE)
+            last.move_to = line.rstrip().removeprefix(_MOVE).strip()
         elif (last.verb == "Add" and line.startswith("+")) or (
             updating and (not line or line.startswith((" ", "+", "-", "@@", "*** End of File")))
         ):
@@ -88,6 +90,8 @@ def parse(patch: str) -> list[Section]:
             raise ValueError(f"line {number} is neither a file's header nor part of a hunk: {line[:200]!r}")
     if not sections:
         raise ValueError("it names no file")
+    if any(_UNNAMEABLE.search(each.path + (each.move_to or "")) for each in sections):
+        raise ValueError("it names a path with a NUL, or with bytes that are not UTF-8")
     return sections
 
 

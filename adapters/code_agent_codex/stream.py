@@ -1,7 +1,6 @@
 """Events in: what a thread's notifications mean to the core."""
 
 import asyncio
-import json
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -9,54 +8,18 @@ from dataclasses import replace
 from code_agent.adapter import Host, Step
 from code_agent.errors import TaskError
 from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
-from code_agent.faults import MAX_RETRIES, model_fault
+from code_agent.faults import MAX_RETRIES
 from code_agent_codex.calls import Calls, literal
+from code_agent_codex.failures import fault
 from code_agent_codex.gate import Gate
 from code_agent_codex.settings import Json
 
-_STATUSES = {
-    "unauthorized": 401,
-    "modelNotFound": 404,
-    "contextWindowExceeded": 413,
-    "rateLimitExceeded": 429,
-    "internalServerError": 500,
-    "serverOverloaded": 503,
-    "flexUnavailable": 503,
-    "policyCapacityUnavailable": 503,
-}
-_BROKEN = re.compile(r"stream disconnected|connection failed|error sending request|timed out|timeout", re.I)
-_CALL_SITE = re.compile(r"\btools(?:\.[\w$]+|\[[^]]*\])\s*\(")
+_CALL_SITE = re.compile(r"\btools(?:\.[\w$]+|\[[^][]*\])\s*\(")
 _USAGE_WAIT = 1
 """How many seconds a call's answer waits for the end of its reply."""
 _REFUSED = re.compile(
     r"TypeError: tools\.([\w$]+) is not a function|apply_patch verification failed: invalid"
 )
-
-
-def fault(error: Json) -> TaskError:
-    """Classify Codex's account of a failed model request."""
-    message, info = error["message"], error.get("codexErrorInfo") or "other"
-    if details := error.get("additionalDetails"):
-        message = details if message.startswith("Reconnecting") else f"{message} {details}"
-    with suppress(ValueError, LookupError, TypeError):  # a 400 comes as the server's whole body
-        message = str(json.loads(message)["error"]["message"])
-    if isinstance(info, dict):
-        detail = next(iter(info.values()), None)
-        status = detail.get("httpStatusCode") if isinstance(detail, dict) else None
-        return model_fault(status or (429 if "rate limit" in message.lower() else None), message)
-    if info.endswith(("usageLimitExceeded", "SpendLimitExceeded")):
-        status = 402
-    else:
-        status = _STATUSES.get(info, None if _BROKEN.search(message) else 400)
-    # That status only stands for the kind of fault; Codex does not pass on the real one.
-    classified = model_fault(status, message)
-    return TaskError(classified.code, classified.message.replace(f" with HTTP {status}", "", 1))
-
-
-def long_wait(said: str) -> TaskError:
-    """The error for a request whose retry is not waited for, from the words of Codex's log."""
-    status = re.search(r"status:? (\d{3})", said)
-    return model_fault(int(status[1]) if status else 429, said)
 
 
 class Stream:

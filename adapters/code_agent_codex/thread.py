@@ -13,11 +13,12 @@ from code_agent.errors import TaskError
 from code_agent.images import Image
 from code_agent_codex import lending, settings
 from code_agent_codex.calls import Calls
+from code_agent_codex.failures import fault, long_wait
 from code_agent_codex.gate import Gate
 from code_agent_codex.journal import NOTED, Journal
 from code_agent_codex.server import LONG_WAIT, Server
 from code_agent_codex.settings import Json
-from code_agent_codex.stream import Stream, fault, long_wait
+from code_agent_codex.stream import Stream
 
 _log = logging.getLogger("code_agent.codex")
 _REPO_FILES = ("config.toml", "hooks.json")
@@ -89,7 +90,7 @@ class Thread:
         started = await asyncio.shield(self._starting)
         self._id = started["thread"]["id"]
         self._stream = Stream(self._host, gate, self._line, started["model"])
-        server.inboxes[self._id] = self._receive
+        server.rpc.inboxes[self._id] = self._receive
         server.listeners[self._host.stderr] = self._id
         try:
             # Injecting also makes Codex build the thread's context now, and not in the first turn.
@@ -192,7 +193,7 @@ class Thread:
                         await self._request("turn/interrupt", thread | {"turnId": turn})
                 await self._request("thread/unsubscribe", thread)
         finally:
-            self._server.inboxes.pop(self._id, None)
+            self._server.rpc.inboxes.pop(self._id, None)
             self._server.endpoint.remove(self._url)
 
     def _receive(self, message: Json | TaskError) -> None:
@@ -216,13 +217,13 @@ class Thread:
 
     async def _request(self, method: str, params: Json) -> Json:
         self._trace("->", {"method": method, "params": params})
-        result = await self._server.request(method, params)
+        result = await self._server.rpc.request(method, params)
         self._trace("<-", {"result": result})
         return result
 
     def _reply(self, request: Json, result: Json) -> None:
         self._trace("->", message := {"id": request["id"], "result": result})
-        self._server.send(message)
+        self._server.rpc.send(message)
 
     def _trace(self, arrow: str, message: Json) -> None:
         if self._verbose:
@@ -250,7 +251,7 @@ class Thread:
                     request, {"action": "accept", "content": {}} if allowed else {"action": "decline"}
                 )
             case _:
-                self._server.decline(request)
+                self._server.rpc.decline(request)
 
     async def _lend(self, request: Json) -> None:
         call_id, name, arguments = (request["params"][key] for key in ("callId", "tool", "arguments"))

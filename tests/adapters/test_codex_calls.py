@@ -73,6 +73,7 @@ async def test_an_overtaken_patch_is_applied_once_and_the_model_hears_so(
     [
         ("*** Update File: deep/a\n@@\n-other\n+y", "Failed to find"),
         ("*** Add File: locked\n+x", "Edit(locked)"),
+        ("*** Add File:  locked\n+x", "Edit(locked)"),
         ("*** Add File: link/../../escaped\n+x", "symbolic link"),
     ],
 )

@@ -126,7 +126,7 @@ async def test_a_cancelled_tasks_thread_is_unloaded(scripted_model, tmp_path):
             await task.cancel()
         (server,) = adapter._servers.values()
         async with asyncio.timeout(5):
-            while server.inboxes or (await server.request("thread/loaded/list", {}))["data"]:
+            while server.rpc.inboxes or (await server.rpc.request("thread/loaded/list", {}))["data"]:
                 await asyncio.sleep(0.05)
 
 
