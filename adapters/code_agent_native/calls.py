@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,21 @@ from itertools import groupby
 
 from code_agent.adapter import Host
 from code_agent.errors import unknown
-from code_agent.permissions.calls import HARMLESS, Call
+from code_agent.permissions.calls import Call
 from code_agent.tools.tool import Tool, ToolOutput
 from code_agent_native.reply import Json
 from code_agent_native.vision import Viewer
 
-_IN_ORDER = HARMLESS - {"Agent"}
-"""They leave files alone, but share the task's state."""
 _INTERRUPTED = ToolOutput("Interrupted: this call did not run, or did not run to its end.", is_error=True)
-_DECODER = json.JSONDecoder(parse_constant=int)
-"""Raises for NaN and Infinity, which no server would take back."""
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):  # no server would take it back
+        raise ValueError(f"{number[:20]} is no finite number")
+    return value
+
+
+_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
 
 
 @dataclass(slots=True)
@@ -51,8 +57,7 @@ class Calls:
         except (ValueError, RecursionError) as error:
             arguments = {}
             problem = f"The arguments are not a JSON object ({error}). Call again. They began: {text[:200]}"
-        if not arguments:
-            mends["arguments"] = "{}"
+        mends["arguments"] = text if arguments else "{}"
         if item.get("status") == "incomplete":
             mends["status"] = "completed"
             problem = "The reply was cut off during this call, so it did not run. Send it in smaller parts."
@@ -66,7 +71,7 @@ class Calls:
 
     async def run(self, requests: Sequence[Request]) -> None:
         """Fill in each output."""
-        for together, group in groupby(requests, self._reads):
+        for together, group in groupby(requests, self._overlaps):
             neighbours = list(group)
             if together and len(neighbours) > 1:
                 await self._run_together(neighbours)
@@ -74,9 +79,9 @@ class Calls:
                 for request in neighbours:
                     await self._run(request)
 
-    def _reads(self, request: Request) -> bool:
+    def _overlaps(self, request: Request) -> bool:
         tool = None if request.problem else self._tools.get(request.call.vendor_name)
-        return tool is not None and tool.read_only and tool.name not in _IN_ORDER
+        return tool is not None and tool.overlaps
 
     async def _run_together(self, requests: Sequence[Request]) -> None:
         try:

@@ -11,7 +11,7 @@ from code_agent_native.fragments import finish_calls, is_whole, receive_call
 from code_agent_native.gemini import UNSIGNED
 from code_agent_native.model import Question
 from code_agent_native.plain import PlainText
-from code_agent_native.reply import Json, Reply
+from code_agent_native.reply import Json, Reply, checked_text
 from code_agent_native.wire import WireModel, blocks, kept, text_of
 
 # How Groq and Ollama say that the model wrote a call that they cannot read.
@@ -128,7 +128,7 @@ class ChatModel(WireModel):
         except Failure as failure:
             if not _BAD_CALL.search(failure.message):
                 raise
-            reply.malformed(failure.fields.get("failed_generation") or failure.message)
+            reply.malformed(str(failure.fields.get("failed_generation") or failure.message))
         finish_calls(reply)
         text.finish()
 
@@ -138,7 +138,7 @@ class ChatModel(WireModel):
             _count(usage, reply)
         elif (timings := event.get("timings")) and not reply.usage:  # llama.cpp's own counts
             cached = timings.get("cache_n") or 0
-            reply.usage = ((timings.get("prompt_n") or 0) + cached, cached, timings.get("predicted_n") or 0)
+            reply.count((timings.get("prompt_n") or 0) + cached, cached, timings.get("predicted_n"))
         if event.get("error") or groq.get("error") or event.get("object") == "error":
             raise Failure(groq.get("error") or event)
         for choice in event.get("choices") or ():
@@ -172,7 +172,7 @@ class ChatModel(WireModel):
                 if thought := text_of(block.get("thinking") or ""):
                     self._think(thought, "thinking", reply)
                 elif text := block.get("text"):
-                    reply.notes["text"].add(text)
+                    reply.notes["text"].add(checked_text(text))
         if fragments := delta.get("tool_calls"):
             for fragment in fragments:
                 receive_call(fragment, reply)
@@ -192,7 +192,7 @@ def _count(usage: Json, reply: Reply) -> None:
     # Gemini counts its thinking only in the total.
     written = max(usage.get("completion_tokens") or 0, (usage.get("total_tokens") or 0) - read if read else 0)
     if read or written:
-        reply.usage = (read, cached or 0, written)
+        reply.count(read, cached, written)
 
 
 def _finish(reason: str, choice: Json, reply: Reply) -> None:

@@ -144,7 +144,7 @@ class Conversation(RunHooks[None]):
             if not await self._recover(error):
                 raise
         else:
-            return bool(self._requests)
+            return bool(self._requests) or self._model.paused
         return True
 
     async def _recover(self, error: TaskError) -> bool:

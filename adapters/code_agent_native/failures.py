@@ -3,25 +3,26 @@
 import json
 import random
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 
 from code_agent.errors import TaskError
-from code_agent.faults import model_fault
+from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES, model_fault
 
 FIRST_PAUSE = 0.5
-LONGEST_PAUSE = 60
-"""A server that asks for a longer wait than this many seconds is not waited for."""
 
 _STATUSES = {
-    "rate_limit_exceeded": 429,
-    "rate_limit_error": 429,
-    "authentication_error": 401,
-    "invalid_api_key": 401,
-    "invalid_prompt": 400,
-    "invalid_request_error": 400,
-    "model_not_found": 404,
+    429: re.compile("rate_limit_(exceeded|error)"),
+    401: re.compile("authentication_error|invalid_api_key"),
+    402: re.compile("billing_error"),
+    403: re.compile("permission_error"),
+    404: re.compile("model_not_found|not_found_error"),
+    413: re.compile("request_too_large"),
+    400: re.compile("invalid_(prompt|request_error)|data_residency_mismatch|image|_policy"),
 }
+"""An error inside a stream has no HTTP status, only one of these codes or types."""
 
 
 class Failure(Exception):
@@ -32,7 +33,7 @@ class Failure(Exception):
     ) -> None:
         self._headers = headers or {}
         if isinstance(detail, str):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 detail = json.loads(detail)
         if isinstance(detail, list) and detail:
             detail = detail[0]
@@ -41,10 +42,7 @@ class Failure(Exception):
         self.fields = fields = detail if isinstance(detail, dict) else {}
         code, kind = str(fields.get("code") or ""), str(fields.get("type"))
         self.message = str(fields.get("message") or fields.get("detail") or detail or "no reason was given")
-        # An error inside a stream has no HTTP status of its own.
-        self.status = status or (
-            int(code) if code.isdecimal() else _STATUSES.get(code) or _STATUSES.get(kind)
-        )
+        self.status = status or _status(code) or _status(kind)
         if code and not code.isdecimal():
             self.message = f"{self.message.rstrip('.')} ({code})"
         if status and 300 <= status < 400 and (place := self._headers.get("location")):
@@ -61,7 +59,7 @@ class Failure(Exception):
             )
         if delay := re.search(r"'retryDelay': '(\d+(\.\d+)?)s'", details):
             self._wait = float(delay[1])
-        if re.search(r"input token count.* exceeds", self.message):
+        if re.search(r"input token count.{0,40} exceeds", self.message):
             self.message = f"{self.message.rstrip('.')} (the context window)"
 
     def error(self, key: str | None) -> TaskError:
@@ -69,11 +67,29 @@ class Failure(Exception):
         message = self.message.replace(key, "[key]") if key and len(key) >= 8 else self.message
         return model_fault(self.status, message[:2000])
 
-    def pause(self, retries: int) -> float:
-        """Seconds to wait after this many retries."""
+    def pause(self, retries: int) -> float | None:
+        """Seconds to wait after this many retries, or None if the request must not be sent again."""
+        told = self._headers.get("x-should-retry")
+        if retries == MAX_RETRIES or not (told == "true" or (told != "false" and self.error(None).retryable)):
+            return None
+        if (wait := self._named_wait()) is not None:
+            return wait if wait <= LONGEST_PAUSE else None
+        return FIRST_PAUSE * 2.0**retries * random.uniform(0.75, 1)
+
+    def _named_wait(self) -> float | None:
         for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
             with suppress(KeyError, ValueError):
                 return max(0.0, float(self._headers[header]) * unit)
-        if self._wait is not None:
-            return self._wait
-        return FIRST_PAUSE * 2.0**retries * random.uniform(0.75, 1)
+        with suppress(KeyError, ValueError, OverflowError):
+            # A date that has passed shows only that the clocks differ.
+            if (date := parsedate_tz(self._headers["retry-after"])) and (
+                wait := mktime_tz(date) - time.time()
+            ) > 0:
+                return wait
+        return self._wait
+
+
+def _status(code: str) -> int | None:
+    if code.isdecimal():
+        return int(code) if len(code) < 10 else None
+    return next((status for status, codes in _STATUSES.items() if codes.search(code)), None)

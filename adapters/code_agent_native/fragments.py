@@ -4,13 +4,13 @@ import json
 from contextlib import suppress
 
 from code_agent_native.plain import values
-from code_agent_native.reply import Json, Part, Reply, arguments_text
+from code_agent_native.reply import Json, Part, Reply, arguments_text, checked_text
 
 
 def receive_call(fragment: Json, reply: Reply) -> None:
     function = fragment.get("function") or {}
-    index, call_id, name = fragment.get("index"), str(fragment.get("id") or ""), function.get("name") or ""
-    arguments = arguments_text(function.get("arguments"))
+    index, call_id = fragment.get("index"), str(fragment.get("id") or "")
+    name, arguments = checked_text(function.get("name") or ""), arguments_text(function.get("arguments"))
     call = reply.slots.get(index) if index is not None else None
     if call is None and (index is None or not (name or call_id)):
         calls = reply.calls
@@ -28,7 +28,7 @@ def receive_call(fragment: Json, reply: Reply) -> None:
         call = reply.call()
     elif arguments.startswith("{") and len(call.pieces) == 1 and call.pieces[0] == "{}":
         call.pieces.clear()  # The real arguments, after a placeholder.
-    elif arguments.startswith("{") and arguments in ("{}", call.text) and is_whole(call):
+    elif arguments.startswith("{") and is_whole(call) and arguments in ("{}", call.text):
         arguments = ""  # The placeholder comes last, or the whole call comes again.
     if index is not None:
         reply.slots[index] = call
@@ -38,7 +38,7 @@ def receive_call(fragment: Json, reply: Reply) -> None:
     # Gemini refuses the next request unless its signature comes back. Proxies move it to the second place.
     google = (fragment.get("extra_content") or {}).get("google") or fragment.get("provider_specific_fields")
     if google and (signature := google.get("thought_signature")):
-        call.extra["provider_data"] = {"thought_signature": signature}
+        call.extra["provider_data"] = {"thought_signature": checked_text(signature)}
 
 
 def _starts_another(call: Part, call_id: str, name: str, arguments: str) -> bool:

@@ -115,7 +115,7 @@ class GeminiModel(WireModel):
 
     def receive(self, event: Json, reply: Reply) -> None:
         if (usage := event.get("usageMetadata") or {}).get("promptTokenCount"):
-            reply.usage = (
+            reply.count(
                 usage["promptTokenCount"] + usage.get("toolUsePromptTokenCount", 0),
                 usage.get("cachedContentTokenCount", 0),
                 usage.get("candidatesTokenCount", 0) + usage.get("thoughtsTokenCount", 0),
@@ -189,7 +189,10 @@ def _report_search(grounding: Json, reply: Reply) -> None:
 def _finish(reason: str, message: str, reply: Reply) -> None:
     if reason == "MALFORMED_FUNCTION_CALL":
         reply.malformed(message)
-    elif reason in ("STOP", "MAX_TOKENS", *_FILTERS):
-        reply.ending = "whole" if reason == "STOP" else "length" if reason == "MAX_TOKENS" else "filtered"
+    elif reason in ("STOP", "MAX_TOKENS"):
+        reply.ending = "whole" if reason == "STOP" else "length"
+    elif reason.removeprefix("IMAGE_") in _FILTERS:
+        reply.ending = "filtered"
     elif reason != "FINISH_REASON_UNSPECIFIED":
-        raise Failure(f'the server ended the reply with "{reason}" {message}')
+        status = 400 if reason == "MISSING_THOUGHT_SIGNATURE" else None
+        raise Failure(f'the server ended the reply with "{reason}" {message}', status)

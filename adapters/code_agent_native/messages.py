@@ -13,7 +13,7 @@ from code_agent.errors import UnsupportedError
 from code_agent_native.accounts import Account
 from code_agent_native.encoding import Body, is_reply, split_url
 from code_agent_native.failures import Failure
-from code_agent_native.reply import Json, Reply, arguments_text
+from code_agent_native.reply import Ending, Json, Reply, arguments_text
 from code_agent_native.tuning import Tuning
 from code_agent_native.wire import WireModel, blocks, kept, text_of
 
@@ -23,6 +23,7 @@ _BUDGETED = re.compile(r"claude-(3|\w+-4(-[015]\b|-\d{8}|$))")
 _ALWAYS_THINKS = re.compile(r"claude-(fable|mythos|(opus|sonnet)-5-[5-9]\b)")
 _BUDGETS = {"low": 2048, "medium": 8192, "high": 24_000}
 _LEAST_BUDGET = 1024
+_ENDINGS: dict[str, Ending] = {"max_tokens": "length", "refusal": "filtered", "pause_turn": "paused"}
 
 
 class MessagesModel(WireModel):
@@ -216,14 +217,19 @@ def _count(usage: Json | None, reply: Reply) -> None:
     counts = reply.notes.setdefault("usage", {})
     counts |= {name: value for name, value in (usage or {}).items() if value}
     cached = counts.get("cache_read_input_tokens", 0)
-    reply.cache_write_tokens = counts.get("cache_creation_input_tokens", 0)
+    cache_written = counts.get("cache_creation_input_tokens", 0)
     if counts:
-        read = counts.get("input_tokens", 0) + cached + reply.cache_write_tokens
-        reply.usage = (read, cached, counts.get("output_tokens", 0))
+        read = counts.get("input_tokens", 0) + cached + cache_written
+        reply.count(read, cached, counts.get("output_tokens"), cache_written)
 
 
 def _stop(reason: str | None, reply: Reply) -> None:
     if reason == "model_context_window_exceeded":
         raise Failure("the reply reached the end of the model's context window", 400)
+    # The first two void the reply. After an empty pause, going on would be the same request again.
+    if reason in ("schema_enforcement_failed", "server_timeout") or (
+        reason == "pause_turn" and not (reply.spoke or reply.calls)
+    ):
+        raise Failure(f'the server ended the reply with "{reason}"')
     if reason:
-        reply.ending = "length" if reason == "max_tokens" else "filtered" if reason == "refusal" else "whole"
+        reply.ending = _ENDINGS.get(reason, "whole")

@@ -12,9 +12,8 @@ from agents import FunctionTool, Model, ModelResponse, ModelSettings, Tool, TRes
 from code_agent.adapter import Host, Step
 from code_agent.errors import TaskError
 from code_agent.events import Event
-from code_agent.faults import MAX_RETRIES
 from code_agent_native.accounts import Account
-from code_agent_native.failures import LONGEST_PAUSE, Failure
+from code_agent_native.failures import Failure
 from code_agent_native.reply import Json, Reply
 from code_agent_native.tuning import Tuning
 
@@ -46,6 +45,8 @@ class StreamingModel(Model):
         """What the next reply follows. As the Runner's input, every item would be examined at every step."""
         self.tools: list[FunctionTool] = []
         """What it is offered. The Runner would examine each of them at every step too."""
+        self.paused = False
+        """Whether the server wants its last reply back, to go on with it."""
         self._host = host
         self._used_ids: set[str] = set()
 
@@ -72,12 +73,20 @@ class StreamingModel(Model):
     ) -> ModelResponse:
         question = Question(system_instructions or "", self.history, self.tools)
         reply = await self._answer(question, self._host.emit)
+        self.paused = reply.ending == "paused"
         return ModelResponse(output=reply.items(), usage=Usage(requests=1), response_id=None)
 
     async def ask(self, instructions: str, items: Sequence[Json]) -> str:
         """One request with no tools, for its text. It is billed and retried, but emits no tokens."""
-        reply = await self._answer(Question(instructions, list(items)), lambda event: None)
-        return "".join(part.text for part in reply.parts if part.kind == "message")
+        history, text = list(items), ""
+        while True:
+            reply = await self._answer(Question(instructions, history), lambda event: None)
+            text += "".join(part.text for part in reply.parts if part.kind == "message")
+            if reply.ending != "paused" or reply.calls:
+                return text
+            history = history + [
+                item.model_dump(exclude_unset=True, warnings=False) for item in reply.items()
+            ]
 
     def stream_response(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("This model streams to its host; run it with Runner.run.")
@@ -93,7 +102,7 @@ class StreamingModel(Model):
                 if not reply.spoke and self.adapt(failure, question):
                     continue
                 error, pause = failure.error(self.secret), failure.pause(retries)
-            if not error.retryable or retries == MAX_RETRIES or pause > LONGEST_PAUSE:
+            if pause is None:
                 raise error
             self._host.retrying(error, reply.message_id if reply.spoke else None)
             await asyncio.sleep(pause)
@@ -107,14 +116,14 @@ class StreamingModel(Model):
                 self._bill(reply, ())
             raise
         reply.settle(self._used_ids)
-        calls = reply.calls
+        calls = [] if reply.ending == "filtered" else reply.calls
         self._bill(reply, [call.call_id for call in calls])
         if reply.ending == "length" and not calls:
             raise TaskError(
                 "limit",
                 "The reply was cut off at the length limit. Raise max_output_tokens, or ask for less.",
             )
-        if reply.ending == "filtered" and not calls:
+        if reply.ending == "filtered":
             raise TaskError(
                 "bad_request", "The server's content filter stopped the reply. Reword the prompt."
             )

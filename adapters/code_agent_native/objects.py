@@ -59,7 +59,8 @@ class ObjectModel(StreamingModel):
         except Exception as error:
             status = getattr(error, "status_code", None)
             if isinstance(status, int) or isinstance(error, openai.APIError | httpx2.RequestError | OSError):
-                raise Failure(str(error), status if isinstance(status, int) else None) from error
+                headers = getattr(getattr(error, "response", None), "headers", None)
+                raise Failure(str(error), status if isinstance(status, int) else None, headers) from error
             raise TaskError("crashed", f"The model object raised {type(error).__name__}: {error}") from error
         if reply.ending is None:
             raise Failure("the model object's stream ended before the reply was complete")

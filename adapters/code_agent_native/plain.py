@@ -17,12 +17,14 @@ class PlainText:
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
         self._state = "start"
+        self._blank: list[str] = []
+        """Spaces before the text, which go if a mark follows."""
         self._held = ""
         self._calls: list[str] = []
 
     @property
     def holds(self) -> bool:
-        return bool(self._held or self._calls)
+        return bool(self._blank or self._held or self._calls)
 
     def add(self, text: str) -> None:
         if self._state == "text":
@@ -35,15 +37,18 @@ class PlainText:
 
     def _begin(self, text: str) -> None:
         opening = text.lstrip()
+        if self._state == "start":
+            self._blank.append(text[: len(text) - len(opening)])
         if opening.startswith(_THINK):
+            self._blank.clear()
             self._state = "thinking"
             self._think(opening.removeprefix(_THINK))
         elif opening.startswith(_CALLS) and self._reply.offered:
-            self._state, self._calls = "calls", [text]
+            self._state, self._calls = "calls", [opening]
         elif any(mark.startswith(opening) for mark in (_THINK, *_CALLS)):
-            self._held = text
+            self._held = opening
         else:
-            self._reply.say(opening if self._state == "thought" else text)
+            self._reply.say("".join(self._blank) + opening)
             self._state = "text"
 
     def _think(self, text: str) -> None:
@@ -57,7 +62,7 @@ class PlainText:
             self._begin(rest)
 
     def finish(self) -> None:
-        reply, text = self._reply, self._held + "".join(self._calls)
+        reply, text = self._reply, "".join([*self._blank, self._held, *self._calls])
         calls = _parse(text, reply) if self._calls and not reply.calls else []
         for name, arguments in calls:
             call = reply.call()

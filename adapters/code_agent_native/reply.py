@@ -13,6 +13,7 @@ from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessa
 from code_agent.events import Event, ReasoningEvent, TokenEvent
 
 Json = dict[str, Any]
+Ending = Literal["whole", "paused", "length", "filtered"]
 
 
 @dataclass(slots=True)
@@ -47,7 +48,7 @@ class Reply:
         self.usage: tuple[int, int, int] | None = None
         """Input, cached input and output tokens."""
         self.cache_write_tokens = 0
-        self.ending: Literal["whole", "length", "filtered"] | None = None
+        self.ending: Ending | None = None
         """Why the model stopped; None until the server says so."""
         self.closed = False
         """Whether the server has nothing more to send, not even usage."""
@@ -56,12 +57,19 @@ class Reply:
         self._emit = emit
 
     def say(self, delta: str) -> None:
-        self.passage("message").pieces.append(delta)
+        self.passage("message").pieces.append(checked_text(delta))
         self._emit(TokenEvent(content=delta, message_id=self.message_id))
 
     def think(self, delta: str) -> None:
-        self.passage("reasoning").pieces.append(delta)
+        self.passage("reasoning").pieces.append(checked_text(delta))
         self._emit(ReasoningEvent(content=delta, message_id=self.message_id))
+
+    def count(self, read: Any, cached: Any, written: Any, cache_written: Any = 0) -> None:
+        """Take the server's token counts so far. Raises TypeError or ValueError for what is no count."""
+        self.usage, self.cache_write_tokens = (
+            (_count(read), _count(cached), _count(written)),
+            _count(cache_written),
+        )
 
     def note(self, text: str) -> None:
         """Report as reasoning something that is no part of the history."""
@@ -98,6 +106,12 @@ class Reply:
     def spoke(self) -> bool:
         return any(part.pieces for part in self.parts if part.kind != "call")
 
+    def check(self) -> None:
+        """Raise TypeError or ValueError for a part that would spoil every later request."""
+        for part in self.parts:
+            checked_text(part.name + part.call_id + part.text)
+            json.dumps(part.extra, allow_nan=False)
+
     def settle(self, used_ids: set[str]) -> None:
         """Give each call an id that is not in `used_ids`, and add it; mark a call that was cut off."""
         calls = self.calls
@@ -106,12 +120,24 @@ class Reply:
             if not call.call_id or call.call_id in used_ids:
                 call.call_id = f"call_{token_hex(12)}"
             used_ids.add(call.call_id)
-        if calls and self.ending != "whole":
+        if calls and self.ending == "length":
             calls[-1].extra["status"] = "incomplete"
 
     def items(self) -> list[TResponseOutputItem]:
         """The reply as the Runner takes it."""
         return [_item(part) for part in self.parts]
+
+
+def checked_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{type(value).__name__} in place of text")
+    return value
+
+
+def _count(value: Any) -> int:
+    if not (value := value or 0) < 2**40:
+        raise ValueError("no model has so many tokens")
+    return int(max(value, 0))
 
 
 def _item(part: Part) -> TResponseOutputItem:

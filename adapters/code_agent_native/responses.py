@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from code_agent.errors import TaskError
 from code_agent_native.encoding import with_pictures
 from code_agent_native.failures import Failure
-from code_agent_native.reply import Json, Reply, arguments_text
+from code_agent_native.reply import Json, Reply, arguments_text, checked_text
 from code_agent_native.wire import WireModel, kept
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
@@ -82,7 +83,8 @@ def _finish_item(item: Json, reply: Reply) -> None:
             (reply.say if part.kind == "message" else reply.think)(text)
         part.extra = {key: item[key] for key in ("encrypted_content", "phase") if item.get(key)}
         if "encrypted_content" in part.extra:
-            part.extra["summary"] = item.get("summary") or []
+            texts = (checked_text(block["text"]) for block in item.get("summary") or ())
+            part.extra["summary"] = [{"type": "summary_text", "text": each} for each in texts]
     reply.open = None
 
 
@@ -97,10 +99,14 @@ def receive_end(response: Json, reply: Reply) -> None:
     """Take a finished response's usage and ending."""
     if usage := response.get("usage"):
         cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
-        reply.usage = (usage.get("input_tokens") or 0, cached or 0, usage.get("output_tokens") or 0)
-    if response.get("error") or response.get("status") == "failed":
+        reply.count(usage.get("input_tokens"), cached, usage.get("output_tokens"))
+    if response.get("error") or response.get("status") in ("failed", "cancelled"):
         raise Failure(response.get("error"))
     reason = (response.get("incomplete_details") or {}).get("reason")
+    if reason in ("max_messages", "reasoning_deadline_exceeded"):  # more output tokens would not help
+        raise TaskError(
+            "limit", f'The server ended the reply with "{reason}". Lower reasoning, or ask for less.'
+        )
     cut = response.get("status") == "incomplete"
     reply.ending = "filtered" if reason == "content_filter" else "length" if cut else "whole"
     reply.closed = True

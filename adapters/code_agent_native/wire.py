@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from abc import abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from functools import lru_cache
@@ -21,8 +22,9 @@ _LINGER = 0.1
 """Seconds to wait for the end of a body after its last event, so that the connection can be used again."""
 
 _BAD_SIGNATURE = re.compile(
-    r"invalid.*signature|signature.*not valid|corrupted thought|encrypted.content", re.I
+    r"invalid.{0,200}signature|signature.{0,200}not valid|corrupted thought|encrypted.content", re.I
 )
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 class WireModel(StreamingModel):
@@ -139,6 +141,10 @@ class WireModel(StreamingModel):
             cause = _reason(error)
         if reply.ending is None:
             raise Failure(f"the stream broke off before the reply was complete: {cause}")
+        try:
+            reply.check()
+        except _UNREADABLE as error:
+            raise Failure(f"the server sent a reply that cannot be read: {error}") from error
 
     def unreachable(self, error: BaseException) -> Failure:
         return Failure(f"no answer from {self.address}: {_reason(error)}")
@@ -149,7 +155,7 @@ class WireModel(StreamingModel):
             raise Failure(f"{self.address} sent a web page, so the base URL is not that of an API", 200)
         if "application/json" in kind:
             # Some servers do not stream when there are tools, and some mislabel a stream.
-            body = (await response.aread()).strip()
+            body = (await response.aread()).removeprefix(BOM_UTF8).strip()
             if body.startswith(b"{"):
                 self._take(body, reply)
                 self.receive_done(reply)
@@ -175,17 +181,19 @@ class WireModel(StreamingModel):
                 raise Failure(line[6:].decode(errors="replace"))
             elif line.startswith(b'{"'):  # one object a line, with no field name
                 self._take(line, reply)
+            elif line.startswith(BOM_UTF8):  # the standard lets a stream start with one
+                self._take_lines([line.lstrip(BOM_UTF8)], reply)
 
     def _take(self, data: bytes, reply: Reply) -> None:
         if reply.closed or not data:
             return
-        if data == b"[DONE]":
-            self.receive_done(reply)
-            return
         text = data.decode(errors="replace")
         try:
-            self.receive(json.loads(text), reply)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            if text == "[DONE]":
+                self.receive_done(reply)
+            else:
+                self.receive(json.loads(text), reply)
+        except _UNREADABLE as error:
             raise Failure(f"the server sent an event that cannot be read: {text}") from error
 
 

@@ -4,8 +4,10 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import parse_qs
 
+import httpx2
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -14,7 +16,10 @@ from code_agent import Image, NativeAgent, create_agent
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.testing import say, think, write
 from code_agent_native import failures
+from code_agent_native.accounts import Account, Given
+from code_agent_native.messages import MessagesModel
 from code_agent_native.providers import route
+from code_agent_native.tuning import Tuning
 from code_agent_native.vertex import find_vertex
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -109,7 +114,7 @@ class Handler(BaseHTTPRequestHandler):
         server.issued += json.dumps(reply)
         return self.answer(*reply) if isinstance(reply, tuple) else self.answer(200, reply)
 
-    def answer(self, status, content):
+    def answer(self, status, content, headers=None):
         streams = isinstance(content, list)
         text = (
             "".join(f"data: {json.dumps(each)}\r\n\r\n" for each in content)
@@ -118,6 +123,8 @@ class Handler(BaseHTTPRequestHandler):
         )
         self.send_response(status)
         self.send_header("content-type", "text/event-stream" if streams else "application/json")
+        for header in (headers or {}).items():
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -284,6 +291,79 @@ async def test_an_older_gemini_has_a_budget_and_sees_images(run, server, tmp_pat
 async def test_a_spoilt_call_goes_back_to_the_model(reply, model, told, run, server, tmp_path):
     assert (await run(reply, DONE[model], model=model)).text == "Done"
     assert told in json.dumps(server.bodies[1]) and not list(tmp_path.iterdir())
+
+
+async def test_a_paused_reply_goes_back_as_it_is(run, server):
+    blocks = [THINKING, {"type": "text", "text": "So far"}]
+    result = await run(claude(*blocks, stop="pause_turn"), DONE[CLAUDE], model=CLAUDE)
+    assert (result.status, result.text) == ("completed", "Done")
+    assert server.bodies[1]["messages"][1:] == [{"role": "assistant", "content": blocks}]
+
+
+async def test_a_paused_question_with_no_tools_is_finished_too(server):
+    paused = claude({"type": "text", "text": "So far. "}, stop="pause_turn")
+    async with httpx2.AsyncClient() as http:
+        account = Account("test", "key", server.url, route=route(CLAUDE, server.url), given=Given("auto"))
+        model = MessagesModel(account, Tuning(), SimpleNamespace(spent=lambda step: None), http)
+        server.replies = [paused, DONE[CLAUDE]]
+        assert await model.ask("", [{"role": "user", "content": "Go"}]) == "So far. Done"
+    assert server.bodies[1]["messages"][-1]["content"] == [{"type": "text", "text": "So far. "}]
+
+
+@pytest.mark.parametrize(
+    "void",
+    [
+        claude(using("a.txt"), stop="schema_enforcement_failed"),
+        claude(using("a.txt"), stop="server_timeout"),
+        claude(stop="pause_turn"),
+    ],
+)
+async def test_a_void_reply_is_billed_and_asked_for_again(void, run, server, tmp_path):
+    result = await run(void, DONE[CLAUDE], model=CLAUDE)
+    assert (result.text, result.usage.output_tokens) == ("Done", 20)
+    assert server.bodies[0] == server.bodies[1] and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("reply", "model"),
+    [
+        (claude(using("a.txt"), using("b.txt"), stop="refusal"), CLAUDE),
+        (gemini(writing("a.txt"), writing("b.txt"), finish="IMAGE_SAFETY"), GEMINI),
+    ],
+)
+async def test_no_call_of_a_refused_reply_runs(reply, model, run, tmp_path):
+    assert "content filter" in (await run(reply, model=model)).error.message
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("model", [GEMINI, CLAUDE])
+@pytest.mark.parametrize(
+    ("status", "headers", "requests"),
+    [
+        (503, {"X-Should-Retry": "false"}, 1),
+        (400, {"X-Should-Retry": "true"}, 2),
+        (429, {"Retry-After": "Fri, 31 Dec 2100 23:59:59 GMT"}, 1),
+        (429, {"Retry-After": "Fri, 31 Dec 1999 23:59:59 GMT"}, 2),
+        (429, {"Retry-After": "soon"}, 2),
+    ],
+)
+async def test_the_server_says_whether_to_retry(status, headers, requests, model, run, server):
+    result = await run((*refusal(status, "No"), headers), DONE[model], model=model)
+    assert (len(server.bodies), result.status) == (requests, "completed" if requests == 2 else "failed")
+
+
+def test_a_date_to_retry_at_is_waited_for(monkeypatch):
+    monkeypatch.setattr(failures, "time", SimpleNamespace(time=lambda: 10))
+    assert failures.Failure("No", 429, {"retry-after": "Thu, 01 Jan 1970 00:00:40 GMT"}).pause(0) == 30
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [("billing_error", "quota"), ("permission_error", "auth"), ("not_found_error", "bad_request")],
+)
+async def test_a_lasting_error_inside_a_stream_is_not_retried(kind, code, run, server):
+    result = await run([{"type": "error", "error": {"type": kind, "message": "No"}}], model=CLAUDE)
+    assert (result.error.code, len(server.bodies)) == (code, 1)
 
 
 def refusal(status, message, *details):
