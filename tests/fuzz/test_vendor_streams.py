@@ -1,0 +1,108 @@
+"""The Claude and Codex translators. The vendors check shapes, but pass on a model's and a server's text."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from code_agent.errors import TaskError
+from code_agent_claude import process as claude_process
+from code_agent_claude import stream as claude
+from code_agent_codex import failures
+from code_agent_codex import stream as codex
+from code_agent_codex.calls import Calls
+from code_agent_codex.gate import Gate
+
+from .damage import CUTS, DEEP, SWAPS, assert_linear, cut, fuzz, spliced, splices, swapped, texts
+
+
+class Record:
+    """Stands for the host, the queue and the journal, and keeps the first argument of each call."""
+
+    held = ()
+
+    def __init__(self):
+        self.seen = {}
+
+    def __getattr__(self, name):
+        return lambda first=None, *_: self.seen.setdefault(name, []).append(first)
+
+
+TEXTS = texts(*'a \n"\\é😀{}')
+ARGUMENTS = st.builds(spliced, st.just('{"a": [1, "é"]}'), splices("", '"', "}", "[", "\\", "7" * 5000, DEEP))
+
+
+@fuzz(60)
+@given(TEXTS, ARGUMENTS, CUTS)
+@example("", DEEP, [])
+def test_claude_gives_the_text_and_the_call_however_they_are_cut(text, arguments, cuts):
+    def run(cuts):
+        record = Record()
+        stream = claude.Stream(record, record, record)
+        message = {"id": "m", "model": "x", "usage": {"input_tokens": 9}}
+        call = {"type": "tool_use", "id": "c", "name": "Write", "input": {}}
+        stream.event({"type": "message_start", "message": message})
+        for start, field, whole in (({}, "text", text), (call, "partial_json", arguments)):
+            stream.event({"type": "content_block_start", "content_block": start})
+            for piece in cut(whole, cuts):
+                stream.event({"type": "content_block_delta", "delta": {field: piece}})
+        stream.assistant(message | {"content": [{"type": "text", "text": text}, call]}, None)
+        stream.event({"type": "message_delta", "delta": {"stop_reason": "tool_use"}})
+        assert "".join(event.content for event in record.seen.get("emit", ())) == text
+        [call], [step] = record.seen["hold"], record.seen["spent"]
+        return call.input, step.input_tokens
+
+    assert run(cuts) == run([])
+
+
+async def codex_call(name, field, payload, output):
+    """The calls that the host hears of when Codex refuses one."""
+    host = Record()
+    tools = {"Read": SimpleNamespace(name="Read", overlaps=True)}
+    gate = Gate(SimpleNamespace(trust_repo=False, tools=tools), host, None, patches=True)
+    stream = codex.Stream(host, gate, Calls(gate, lambda work: work.close(), ahead=True), "x")
+    call = {"type": "function_call", "call_id": "c", "name": name, field: payload}
+    await stream.notified("rawResponseItem/completed", {"item": call})
+    await stream.notified("rawResponse/completed", {})
+    await stream.notified("rawResponseItem/completed", {"item": {"call_id": "c", "output": output}})
+    assert len(host.seen["spent"]) == 1
+    return host.seen["rejected"]
+
+
+REFUSED = "Script error:\nTypeError: tools.x is not a function"
+
+
+@fuzz(80)
+@given(
+    st.sampled_from(["Read", "exec", "exec_command", "apply_patch", "x"]),
+    st.sampled_from(["arguments", "input"]),
+    ARGUMENTS | ARGUMENTS.map("tools.x({})".format),
+)
+@example("Read", "arguments", DEEP)
+@example("exec", "input", DEEP)
+def test_a_call_that_codex_refuses_is_reported_once(name, field, payload):
+    [call] = asyncio.run(codex_call(name, field, payload, REFUSED))
+    assert (call.id, type(call.input)) == ("c", dict)
+
+
+@pytest.mark.parametrize("piece", ["tools[", "tools.x", "tools  "])
+def test_time_grows_with_a_script(piece):
+    assert_linear(lambda n: asyncio.run(codex_call("exec", "input", piece * n, REFUSED)), 8000)
+
+
+BODY = {"error": {"message": "No", "type": "x"}}
+
+
+@fuzz(60)
+@given(st.builds(swapped, st.just(BODY), SWAPS).map(json.dumps) | ARGUMENTS)
+@example(DEEP)
+def test_whatever_a_server_says_becomes_our_error(body):
+    errors = [
+        failures.fault({"message": body}),
+        failures.long_wait(body),
+        claude.failure({"api_error_status": 400}, claude_process._message(body)),
+    ]
+    assert all(isinstance(error, TaskError) and "request failed" in error.message for error in errors)
