@@ -1,4 +1,4 @@
-"""A batch on a fleet, whose tasks outlive this process and know nothing of the budget."""
+"""A batch on a fleet, whose tasks outlive this process and know only the budget left at their start."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,6 +8,7 @@ from code_agent.batch.folder import Spending
 from code_agent.batch.lines import Line
 from code_agent.errors import ConfigError, TaskError
 from code_agent.fleet.agent import FleetAgent
+from code_agent.fleet.request import Budget
 from code_agent.fleet.result import FleetResult
 from code_agent.result import Result
 from code_agent.task import Task
@@ -44,13 +45,23 @@ class FleetBatch(Batch):
             with suppress(ConfigError):  # the server has forgotten it
                 task = await self._agent.attach(stray[0], **own)
                 self._settled += Spending(-stray[1].tokens, -(stray[1].cost_usd or 0))
-        task = started = task or await self._agent._start(
-            line.prompt, [*self._levels, line.options], self._agent.sessions
+        task = started = task or await self._agent._submit(
+            line.prompt, [*self._levels, line.options], self._left()
         )
         self._strays.pop(line.key, None)
         self.running[task], self._keys[task] = lambda: started.usage, line.key
         await self._note()
         return task
+
+    def _left(self) -> Budget | None:
+        """The worker holds the task to this, with no delay and even if this process is gone."""
+        if not (self._tokens or self._usd):
+            return None
+        spent = self._spent()
+        return Budget(
+            tokens=self._tokens and self._tokens - spent.tokens,
+            usd=self._usd and self._usd - (spent.cost_usd or 0),
+        )
 
     async def _note(self) -> None:
         self._keys = {task: key for task, key in self._keys.items() if task in self.running}

@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ceiling.add_argument("--mcp", metavar="FILE", type=filled, help=servers)
     several("--repos", "URL", "clone only at or under this URL (default: anywhere but this machine's disk)")
     several("--variables", "NAME", "a variable that a task's env may set")
+    several("--share", "NAME", "a variable of this process that tasks' commands get")
     several("--hide", "PATH", "a file or folder that tasks cannot read")
 
 
@@ -58,6 +59,7 @@ def main(args: argparse.Namespace) -> int:
         mcp=args.mcp,
         repos=args.repos,
         variables=args.variables,
+        shared=args.share,
         hidden=args.hide,
     )
     ceiling.rehearse()

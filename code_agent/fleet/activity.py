@@ -11,19 +11,20 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from code_agent.adapter import Adapter
 from code_agent.agent import Agent
-from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError
+from code_agent.errors import CodeAgentError, ConfigError, TaskError, UnsupportedError
 from code_agent.fleet import cloning
 from code_agent.fleet.attempt import Attempt, carry_on
 from code_agent.fleet.ceiling import Ceiling
-from code_agent.fleet.log import Log
+from code_agent.fleet.connection import reason
+from code_agent.fleet.log import Log, patiently
 from code_agent.fleet.outbox import Outbox
 from code_agent.fleet.record import ENDED_OUTSIDE, Record, Word
 from code_agent.fleet.request import Request
-from code_agent.fleet.storage import StorageError
-from code_agent.fleet.workflows import Job, Summary
+from code_agent.fleet.workflows import Job, Summary, gave_up
 from code_agent.sessions.records import Message
 from code_agent.workspace.worktree import _remove
 
@@ -40,11 +41,15 @@ class Shift:
 
     def __init__(self, job: Job, ceiling: Ceiling, agents: Agents, *, stores: bool) -> None:
         self._job, self._ceiling, self._agents, self._stores = job, ceiling, agents, stores
-        self._number = activity.info().attempt
-        self._log = Log(activity.client(), job.task_id)
+        info = activity.info()
+        self._number, self._id = info.attempt, f"{info.workflow_run_id}/{info.activity_id}"
+        self._log = Log(activity.client(), job.task_id, info.task_queue)
+        self._seconds: float = next(iter(info.heartbeat_details), 0.0)
+        """How long the task has run. The log does not have the time since its last entry."""
         self._run: Attempt | None = None
         self._starting: asyncio.Task[Attempt] | None = None
-        self._cancelled = self._leaving = False
+        self._listening: asyncio.Task[None] | None = None
+        self._cancelled = self._leaving = self._drained = False
         self._fault: BaseException | None = None
         self._sent = asyncio.Queue[tuple[str, str]]()
         self._exits = AsyncExitStack()
@@ -52,16 +57,30 @@ class Shift:
     async def work(self) -> Summary:
         working = asyncio.create_task(self._work())
         while not working.done():
-            activity.heartbeat()
+            activity.heartbeat(self._run.seconds if self._run else self._seconds)
             try:
-                await asyncio.wait([working], timeout=self._job.heartbeat_timeout / 4)
+                await asyncio.wait([working], timeout=max(self._job.heartbeat_timeout, 1) / 4)
             except asyncio.CancelledError:
                 why = activity.cancellation_details()
+                self._drained |= bool(why and why.worker_shutdown)
                 self._stop(cancel=bool(why and why.cancel_requested))
         try:
             return working.result()
-        except StorageError as error:
-            raise ApplicationError(f"The worker's storage failed: {error.__cause__}") from error
+        except Exception as error:
+            raise await self._leave(error) from error
+
+    async def _leave(self, error: Exception) -> ApplicationError:
+        """Tell the next worker why this one gives the task up, and Temporal whether there is to be one."""
+        why = reason(error)
+        with suppress(RPCError):
+            await self._log.tell(
+                Word("left", self._id, why, self._number, code=None if self._drained else "crashed")
+            )
+        last = not self._drained and self._number - len(self._log.record.drains) > self._job.attempts
+        category = (
+            error.category if isinstance(error, ApplicationError) else ApplicationErrorCategory.UNSPECIFIED
+        )
+        return ApplicationError(why, non_retryable=last, category=category)
 
     def _stop(self, *, cancel: bool) -> None:
         """Cancel the task, or leave it to another worker."""
@@ -75,25 +94,35 @@ class Shift:
     async def _work(self) -> Summary:
         record, task_id = self._log.record, self._job.task_id
         async with self._exits:
-            await self._log.open(activity.info().task_queue, Word("begin", attempt=self._number))
+            await patiently(self._log.open if self._number == 1 else self._log.roll)
+            begin = Word("begin", self._id, attempt=self._number, limit=self._job.attempts)
+            await patiently(lambda: self._log.tell(begin))
             words = self._log.follow()
             self._exits.push_async_callback(words.aclose)
-            async for _ in words:
-                if record.attempt >= self._number:
+            async for word in words:
+                record.events.clear()  # they are for the caller
+                if word == begin:
                     break
             if record.ending:  # cancelled in the queue, or the last worker died as it reported the end
-                return _summary(task_id, record)
+                return await self._summary()
+            if record.owner != self._id:
+                message = f"Another workflow is running the task {task_id}; give this one an id of its own."
+                return Summary(task_id, "failed", error={"code": "bad_request", "message": message})
             if record.attempt > self._number:
                 raise _passed_on("A later attempt has the task.")
+            self._listening = self._beside(self._listen(words))
+            # One more worker takes a task whose attempts have run out, only to make its patches one.
+            lost = TaskError("crashed", gave_up(self._job.attempts, record.last_fault))
+            if record.overdue > bool(record.patches):
+                return await self._end(Word("end", text=lost.message, attempt=self._number, code=lost.code))
             log.info("Task %s: attempt %d starts.", task_id, self._number)
             self._outbox = outbox = Outbox(
                 self._log, self._number, patience=self._job.heartbeat_timeout, stores=self._stores
             )
             self._exits.callback(outbox.close)
-            self._starting = asyncio.create_task(self._start())
+            self._starting = asyncio.create_task(self._start(lost if record.overdue else None))
             if record.cancelled or self._cancelled or self._leaving:
                 self._stop(cancel=record.cancelled or self._cancelled)
-            self._listening = self._beside(self._listen(words))
             try:
                 run = await self._starting
             except asyncio.CancelledError:
@@ -117,7 +146,7 @@ class Shift:
             log.info("Task %s: %s.", task_id, result.status)
             return await self._summary()
 
-    async def _start(self) -> Attempt:
+    async def _start(self, lost: TaskError | None) -> Attempt:
         record, outbox = self._log.record, self._outbox
         request = _request(self._job.request)
         folder = cloning.new_folder()
@@ -136,9 +165,19 @@ class Shift:
         history = await asyncio.to_thread(lambda: [Message.from_json(each) for each in record.messages])
         begun = any(each.role != "user" for each in history)
         prompt = carry_on(admitted.prompt) if begun else admitted.prompt
-        plan = await asyncio.to_thread(agent._plan, prompt, admitted.levels)
-        equipment = agent._equipment(live=False)
-        self._run = outbox.run = Attempt(self._job.task_id, plan, equipment, record, history, outbox.save)
+        plan = await asyncio.to_thread(admitted.plan, agent, prompt)
+        self._seconds = max(self._seconds, record.latest.seconds)
+        self._run = outbox.run = Attempt(
+            self._job.task_id,
+            plan,
+            agent._equipment(live=False),
+            record,
+            history,
+            outbox.save,
+            before=self._seconds,
+            budget=request.budget,
+            lost=lost,
+        )
         said = [each.text for each in history if each.role == "user"]
         for id, text in list(record.sent.items()):
             if id not in record.heard or not any(text in each for each in said):
@@ -156,7 +195,7 @@ class Shift:
                 self._stop(cancel=True)
             elif word and word.kind == "send" and self._run:
                 self._sent.put_nowait((word.id, word.text))
-            elif word and word.kind in ("thinking", "allow", "deny"):
+            elif word and word.kind in ("thinking", "allow", "deny") and self._run:
                 self._outbox.answer(word)
 
     async def _steer(self, run: Attempt) -> None:
@@ -172,17 +211,19 @@ class Shift:
         if info.workflow_id:
             parent = self._log.client.get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)
             if (await parent.describe()).close_time:
-                await self._log.tell(Word("end", text=ENDED_OUTSIDE, code="crashed"), close=True)
+                await self._log.close(Word("end", text=ENDED_OUTSIDE, code="crashed"))
 
     async def _end(self, word: Word) -> Summary:
-        await self._log.tell(word)
+        await patiently(lambda: self._log.tell(word))
         return await self._summary()
 
     async def _summary(self) -> Summary:
         """From the log, so that it says what every reader sees."""
-        await self._listening
+        if self._listening:
+            await self._listening
         if not self._log.record.ending:
             raise _passed_on("A later attempt has the task.")
+        await patiently(lambda: self._log.close(Word("end")))
         return _summary(self._job.task_id, self._log.record)
 
     def _beside(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

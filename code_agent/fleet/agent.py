@@ -13,7 +13,7 @@ from pydantic.alias_generators import to_snake
 from code_agent.adapter import Capabilities
 from code_agent.agent import Agent, AnyTool, _agents, _running
 from code_agent.errors import ConfigError, UnsupportedError
-from code_agent.fleet.request import Callbacks, check_defaults, make_request
+from code_agent.fleet.request import Budget, Callbacks, check_defaults, make_request
 from code_agent.fleet.settings import parse_settings
 from code_agent.loading import loading
 from code_agent.options import parse_options
@@ -88,7 +88,7 @@ class FleetAgent(Agent):
         from code_agent.fleet.connection import explained
         from code_agent.fleet.log import Log
 
-        log = Log(client, task_id)
+        log = Log(client, task_id, self.settings.task_queue)
         with explained(client):
             try:
                 now = await log.handle.describe()
@@ -125,8 +125,13 @@ class FleetAgent(Agent):
     async def _start(
         self, prompt: Prompt, options: Sequence[Mapping[str, Any]], sessions: Sessions, *, live: bool = False
     ) -> "FleetTask":
+        return await self._submit(prompt, options)
+
+    async def _submit(
+        self, prompt: Prompt, options: Sequence[Mapping[str, Any]], budget: Budget | None = None
+    ) -> "FleetTask":
         closes, levels = self._closes, [self._defaults, *options]
-        request, callbacks = await asyncio.to_thread(self._request, prompt, levels)
+        request, callbacks = await asyncio.to_thread(self._request, prompt, levels, budget)
         client, settings = await self._connected(), self.settings
         from code_agent.fleet.connection import explained, need_workers
         from code_agent.fleet.log import Log
@@ -144,17 +149,20 @@ class FleetAgent(Agent):
             approvals="on_approval" in callbacks,
             storage=settings.storage is not None,
         )
-        log = Log(client, job.task_id)
+        log = Log(client, job.task_id, settings.task_queue)
 
         async def submit() -> "FleetTask":
-            queue = settings.task_queue
             start = client.start_workflow(
-                TaskWorkflow.run, job, id=job.task_id, task_queue=queue, task_timeout=TASK_TIMEOUT
+                TaskWorkflow.run,
+                job,
+                id=job.task_id,
+                task_queue=settings.task_queue,
+                task_timeout=TASK_TIMEOUT,
             )
             with explained(client):
-                for fault in await asyncio.gather(start, log.open(queue), return_exceptions=True):
+                for fault in await asyncio.gather(start, log.open(), return_exceptions=True):
                     if isinstance(fault, BaseException):
-                        await log.tell(Word("end"), close=True)  # so that neither half goes on alone
+                        await log.close(Word("end"))  # so that neither half goes on alone
                         raise fault
             return self._follow(job.task_id, log, callbacks, _last("output_schema", levels))
 
@@ -170,12 +178,12 @@ class FleetAgent(Agent):
         return task
 
     def _request(
-        self, prompt: Prompt, levels: Sequence[Mapping[str, Any]]
+        self, prompt: Prompt, levels: Sequence[Mapping[str, Any]], budget: Budget | None = None
     ) -> tuple[dict[str, Any], Callbacks]:
         request, callbacks = make_request(prompt, self._choice, levels)
         for name in sorted(callbacks.keys() - {"on_event", "on_approval"}):
             _refuse(name, "only events and approvals come back from a worker; set it in the worker's config")
-        data = request.model_dump(mode="json")
+        data = request.model_copy(update={"budget": budget}).model_dump(mode="json")
         if not self.settings.storage and (size := len(json.dumps(data))) > MAX_REQUEST:
             from code_agent.fleet.storage import SET_STORAGE
 

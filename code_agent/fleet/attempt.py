@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from code_agent.dialogue import _CARRY_ON, Dialogue
@@ -10,8 +11,9 @@ from code_agent.equipment import Equipment
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.events import Event, Outcome
 from code_agent.fleet.record import Record
+from code_agent.fleet.request import Budget
 from code_agent.images import Image
-from code_agent.limits import Limits
+from code_agent.limits import _NEXT
 from code_agent.link import Site
 from code_agent.plan import Plan
 from code_agent.prompts import Parts
@@ -34,7 +36,10 @@ def carry_on(prompt: Parts) -> Parts:
 
 
 class Attempt(Run):
-    """`save` sends what is new to the log, and returns once the server has it."""
+    """`save` sends what is new to the log, and returns once the server has it.
+
+    `before` is how many seconds the earlier attempts ran. With `lost`, it restores their work and fails so.
+    """
 
     def __init__(
         self,
@@ -44,6 +49,10 @@ class Attempt(Run):
         earlier: Record,
         history: list[Message],
         save: Callable[[], Awaitable[None]],
+        *,
+        before: float,
+        budget: Budget | None,
+        lost: TaskError | None,
     ) -> None:
         now = time.time()
         session = Session(task_id, None, None, "", plan.legs[0].adapter.name, plan.repo_path, now, now)
@@ -57,13 +66,13 @@ class Attempt(Run):
         """Once it has ended, how many events came before those that say so."""
         self.restored = not earlier.patches
         """Whether the earlier attempts' changes are in the workspace."""
-        self._earlier, self._save, self._before = [*earlier.patches], save, earlier.latest.seconds
+        self._earlier, self._save, self._before, self._lost = [*earlier.patches], save, before, lost
+        self._started -= before
+        self.dialogue._earlier_text = earlier.text
         for step in earlier.steps:
             self.meter.add(step)
-        if plan.options.timeout and self._before:
-            left = max(round(plan.options.timeout - self._before, 1), 0.001)
-            options = plan.options.model_copy(update={"timeout": left})
-            self.limits = Limits(options, self.meter, self.stream, self.stop)
+        if budget:
+            self.limits.budget = lambda: self._beyond(budget)
 
     @property
     def seconds(self) -> float:
@@ -97,9 +106,24 @@ class Attempt(Run):
             await asyncio.wait([work])
             self.restored = not work.exception()
 
+    def _beyond(self, budget: Budget) -> TaskError | None:
+        over = budget.tokens is not None and self.meter.total_tokens >= budget.tokens
+        if budget.usd is not None:
+            if (cost := self.meter.usage().cost_usd) is None:
+                return TaskError("limit", "A task's cost is unknown, so give the batch's budget in tokens.")
+            over |= cost >= budget.usd
+        return (
+            TaskError("limit", "The batch reached its budget. Raise it, and run it again.") if over else None
+        )
+
     def _make_reporter(self, tracker: Tracker) -> Reporter:
         tracker.patches = self.patches
         return _Steps(tracker, self)
+
+    def _public(self, error: TaskError) -> TaskError:
+        if _NEXT in error.message:  # a fleet keeps no session to resume
+            error = TaskError(error.code, error.message.replace(_NEXT, "Raise it."))
+        return super()._public(error)
 
     def _conclude(self, status: Outcome, changes: Changes) -> Result:
         self.own_events = len(self.stream.events)
@@ -108,9 +132,17 @@ class Attempt(Run):
 
 class _Resuming(Dialogue):
     async def have(self) -> None:
-        assert isinstance(self._run, Attempt)
-        await self._run.restore()
-        await super().have()
+        run = self._run
+        assert isinstance(run, Attempt)
+        await run.restore()
+        if run._lost:
+            raise run._lost
+        with ExitStack() as timers:
+            if run._before and (seconds := run.plan.options.timeout):
+                error = TaskError("timeout", f"The task ran for its whole timeout of {seconds:g} s. {_NEXT}")
+                timer = asyncio.get_running_loop().call_later(seconds - run.seconds, run.stop, error)
+                timers.callback(timer.cancel)
+            await super().have()
 
 
 class _Steps(Reporter):

@@ -1,12 +1,13 @@
 """What a worker lets a request do. A request may come from anyone's workflow, so nothing in it is trusted."""
 
+import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 from urllib.parse import urlsplit
 
 from pydantic.alias_generators import to_snake
@@ -15,58 +16,23 @@ from code_agent.adapter import Adapter
 from code_agent.agent import Agent
 from code_agent.callbacks import invoke
 from code_agent.config import create_agent
-from code_agent.errors import ConfigError, unknown
+from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.fleet.cloning import check_allowed
-from code_agent.fleet.request import CALLBACKS, Request, check_repo, server_names
+from code_agent.fleet.objections import EXAMINED, FREE, LIMITS, SWITCHES, WORKERS, objections
+from code_agent.fleet.privacy import NO_GIT_CONFIG, USUAL_VARIABLES, hiding_rules, shared_variables
+from code_agent.fleet.request import NOT_ON_A_FLEET, Request, check_repo, server_names
 from code_agent.levels import _PER_ADAPTER, Merged, _by_key, merge
 from code_agent.options import Mode, Options, parse_options
-from code_agent.permissions.calls import WEB, ApprovalRequest, Deny
-from code_agent.permissions.policy import Policy
-from code_agent.permissions.protected import RUNS_LATER
-from code_agent.permissions.rules import exact_rule, parse_rule
+from code_agent.permissions.calls import ApprovalRequest, Deny
 from code_agent.prompts import Parts
 from code_agent.registry import adapter_names
 from code_agent.tools.functions import as_tool
 from code_agent.tools.tool import Tool
 
+if TYPE_CHECKING:
+    from code_agent.plan import Plan
+
 MODES: tuple[Mode, ...] = get_args(Mode)
-
-# Each option is in one class. One that is in none is refused.
-FREE = {"reasoning", "profile", "temperature", "system_prompt", "output_schema", "isolation"}
-LIMITS = {
-    *("max_turns", "max_cost_usd", "max_total_tokens", "max_output_tokens"),
-    *("timeout", "stall_timeout", "approval_timeout", "check_timeout"),
-}
-"""No higher than in the worker's config."""
-SWITCHES = {
-    "network",
-    "private_addresses",
-    "sandbox",
-    "trust_repo",
-    "debug",
-    "trace_content",
-    "memory",
-    "team",
-}
-"""At their default, or as in the worker's config."""
-EXAMINED = {"permission_mode", "tools", "env", "check", "model", "agents", "vendor", "mcp", "custom_tools"}
-WORKERS = {
-    *("repo_path", "additional_directories", "include_ignored", "resume", "fork", "session_id"),
-    *("api_key", "auth", "base_url", "backend", *CALLBACKS),
-}
-"""Only the worker sets these."""
-
-_VENDOR_KEYS = {
-    *("model", "fallback_model", "vision_model", "profile", "permission_mode", "approval_mode", "effort"),
-    *("thinking", "max_thinking_tokens", "context_window", "max_result_tokens", "compaction", "vision"),
-}
-_MODEL = re.compile(r"(?!.*(//|\.\.))\w[\w.:/@\[\]-]*", re.ASCII)
-_OWN_VARIABLES = re.compile(r"TEMPORAL_.*|FSSPEC_.*|GIT_CONFIG_(COUNT|PARAMETERS|VALUE_\d+)")
-_OWN_FILES = ("TEMPORAL_CONFIG_FILE", "TEMPORAL_TLS_CLIENT_KEY_PATH", "GIT_CONFIG_GLOBAL")
-_OWN_PATHS = (
-    *("~/.config/temporalio", "~/Library/Application Support/temporalio", "~/.config/fsspec"),
-    *("~/.gitconfig", "~/.config/git/config"),  # `insteadOf` and `extraHeader` often hold a token
-)
 
 Approver = Callable[[ApprovalRequest], Any]
 
@@ -78,6 +44,15 @@ class Admitted:
     prompt: Parts
     adapters: list[Adapter]
     levels: list[dict[str, Any]]
+    repo_url: str
+
+    def plan(self, agent: Agent, prompt: Parts) -> "Plan":
+        """Commands get few of the worker's variables, and notes belong to the repo's URL. It blocks."""
+        plan = agent._plan(prompt, self.levels)
+        if plan.memory:
+            notes, url = plan.memory._memory, self.repo_url.rstrip("/").removesuffix(".git")
+            notes.path = notes.path.with_stem(hashlib.sha256(url.encode()).hexdigest()[:32])
+        return replace(plan, inherits=USUAL_VARIABLES.fullmatch)
 
 
 class Ceiling:
@@ -93,12 +68,14 @@ class Ceiling:
         mcp: Any = None,
         repos: Sequence[str] = (),
         variables: Sequence[str] = (),
+        shared: Sequence[str] = (),
         hidden: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
         """`config` is what `create_agent` takes, and holds for every task. `adapter` is the usual one.
 
         A task may choose among `tools` and the servers in `mcp` by name, clone the URLs under `repos`, and
-        set `variables` in its `env`. It cannot read the paths in `hidden`.
+        set `variables` in its `env`. Its commands get this process's variables named in `shared`, and cannot
+        read the paths in `hidden`.
         """
         if mode not in MODES:
             raise unknown("ceiling", str(mode), MODES)
@@ -107,6 +84,7 @@ class Ceiling:
                 raise ConfigError(
                     f'"{start}" in repos must be the start of a git URL, such as https://host/team.'
                 )
+        self._shared = shared_variables(shared)
         self.mode, self.repos, self._variables = mode, list(repos), set(variables)
         self._config, self._usual, self._agents = config, adapter, dict[str | None, Agent]()
         self._tools = {tool.name: tool for tool in map(as_tool, tools)}
@@ -117,11 +95,11 @@ class Ceiling:
         files = [
             each for each in (config, mcp) if isinstance(each, str | os.PathLike) and os.path.isfile(each)
         ]
-        self.hidden = [*hidden, *files, *_OWN_PATHS, *filter(None, map(os.environ.get, _OWN_FILES))]
+        self.hidden = [*hidden, *files]
         for own in self._agent(None).standing():
-            if "permission_mode" in own.options.model_fields_set and self._exceeds(
-                own.options.permission_mode
-            ):
+            given = _given(own.options)
+            _refuse_unsupported(given, "Take it out of the worker's config.")
+            if "permission_mode" in given and self._exceeds(own.options.permission_mode):
                 raise ConfigError(
                     f'The config\'s permission_mode "{own.options.permission_mode}" is above the ceiling '
                     f'"{mode}"; lower the one or raise the other.'
@@ -152,7 +130,7 @@ class Ceiling:
                 raise self._above("vendor", "that permission mode lets the worker's guard approve calls")
             self._check_key(adapter, own.options, merged.options)
         last = self._last_word(wanted[0].options, on_approval) | {"repo_path": folder}
-        return Admitted(request.parts(), list(adapters), [*levels, last])
+        return Admitted(request.parts(), list(adapters), [*levels, last], request.repo_url)
 
     def rehearse(self) -> None:
         """Raise what every task would fail with, such as a missing key or sandbox. It blocks."""
@@ -215,6 +193,8 @@ class Ceiling:
     def _level(self, given: Mapping[str, Any], standing: Sequence[Merged], folder: Path) -> dict[str, Any]:
         # Names first: parsing some options reads files and variables.
         level = {to_snake(key): value for key, value in given.items() if value is not None}
+        _refuse_unsupported(level, "Leave it out.")
+        level = {name: value for name, value in level.items() if name not in NOT_ON_A_FLEET}
         for name in sorted(level.keys() - FREE - LIMITS - SWITCHES - EXAMINED):
             if name not in Options.model_fields and name not in WORKERS:
                 raise unknown("option", name, Options.model_fields, "the request")
@@ -227,40 +207,11 @@ class Ceiling:
         if options.custom_tools:
             level["custom_tools"] = [_registered("tool", name, self._tools) for name in options.custom_tools]
         for own in standing:
-            for name, why in self._objections(options, own, folder):
+            for name, why in objections(
+                options, own, folder, self._variables, open_wide=self.mode == "permissive"
+            ):
                 raise self._above(name, why)
         return level
-
-    def _objections(self, asked: Options, own: Merged, folder: Path) -> Iterator[tuple[str, str]]:
-        given, open_wide = asked.model_fields_set, self.mode == "permissive"
-        for name in sorted(given & LIMITS & own.options.model_fields_set):
-            if not getattr(asked, name) <= (most := getattr(own.options, name)):
-                yield name, f"the worker's config allows at most {most:g}"
-        for name in sorted(given & SWITCHES - ({"network"} if open_wide else set())):
-            if getattr(asked, name) not in (Options.model_fields[name].default, getattr(own.options, name)):
-                yield name, "the worker's config does not set it so"
-        # Some variables, such as BASH_ENV, act on the programs that start the sandbox.
-        for name in sorted(asked.env.keys() - self._variables):
-            yield f"env.{name}", "the worker's --variables does not list it"
-        granted = [text for rules in own.rules for text in rules.auto_approve]
-        for text in asked.tools.auto_approve if asked.tools and not open_wide else ():
-            if text not in granted and _widens(text, own.options, folder):
-                yield "tools.auto_approve", f"{text} reaches beyond the sandbox or the workspace"
-        if asked.check:  # it runs without asking the rules
-            lists = (each for rules in own.rules for _, each in rules)
-            custom = [
-                text.strip() for each in lists for text in each or ()
-            ]  # their spelling is checked later
-            policy = Policy("permissive", own.rules, [folder], custom=custom)
-            if (verdict := policy.judge("Bash", {"command": asked.check})).denial or verdict.questions:
-                yield "check", "the worker's rules do not let that command run unasked"
-        for vendor, section in asked.vendor.items():
-            for key in (key for key in section if to_snake(key) not in _VENDOR_KEYS):
-                yield f"vendor.{vendor}.{key}", "only the worker's own config sets it"
-        agents = {name: {"model": agent.model} for name, agent in asked.agents.items()}
-        for name, model in _models({"model": asked.model, "agents": agents, "vendor": asked.vendor}):
-            if not (isinstance(model, str) and _MODEL.fullmatch(model)):
-                yield name, "it must be a model's name, with no address"
 
     def _check_key(self, adapter: Adapter, own: Options, wanted: Options) -> None:
         """A model's name can choose the provider, and so the address, that the config's key goes to."""
@@ -272,17 +223,15 @@ class Ceiling:
             raise self._above("model", f"{wanted.model} would send a key to another provider's address")
 
     def _last_word(self, options: Options, caller: Approver | None) -> dict[str, Any]:
-        env = {name: "" for name in os.environ if _OWN_VARIABLES.fullmatch(name)}
+        env = dict(self._shared)
         # Every tool is there, or a rule of the config's that names one would be taken for a misspelling.
         level: dict[str, Any] = {"custom_tools": list(self._tools.values())}
         deny = [name for name, tool in self._tools.items() if tool not in options.custom_tools]
         if options.check:
             level["isolation"] = "worktree"
         if options.permission_mode != "permissive" and options.sandbox == "auto":
-            paths = (os.path.realpath(os.path.expanduser(path)) for path in self.hidden)
-            there = [path for path in paths if os.path.exists(path) and path != os.devnull]
-            deny += [exact_rule("Read", path) for path in there]
-            env["GIT_CONFIG_GLOBAL"] = os.devnull  # git fails on a config that it cannot read
+            deny += hiding_rules(self.hidden)
+            env |= NO_GIT_CONFIG
         level |= {"env": env | options.env, "tools": {"deny": deny}}
         if caller is None:
             return level
@@ -304,6 +253,12 @@ class Ceiling:
         return ConfigError(f'The option {option} is above this worker\'s ceiling ("{self.mode}"): {why}.')
 
 
+def _refuse_unsupported(level: Mapping[str, Any], advice: str) -> None:
+    for name, why in NOT_ON_A_FLEET.items():
+        if level.get(name) not in (None, False):
+            raise UnsupportedError(f"{name} does not work on a fleet: {why}. {advice}")
+
+
 def _given(options: Options) -> dict[str, Any]:
     return {name: getattr(options, name) for name in options.model_fields_set}
 
@@ -312,21 +267,3 @@ def _registered(kind: str, name: object, known: Mapping[str, Any]) -> Any:
     if not isinstance(name, str) or name not in known:
         raise unknown(kind, str(name), known, "this worker")
     return known[name]
-
-
-def _widens(text: str, own: Options, folder: Path) -> bool:
-    """Whether an `auto_approve` rule settles a question that a caller may not answer."""
-    name, bracket, _ = text.partition("(")
-    rule = parse_rule(text, "auto_approve", [folder], [name.strip()] if not bracket else ())
-    if rule.bare:
-        return not own.network and any(map(rule.covers, WEB))
-    outside = any(anchor.folder == "/" for anchor in rule.anchors)
-    return bool(rule.command) or outside or any(each in text for each in RUNS_LATER)
-
-
-def _models(values: Mapping[str, Any], where: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _models(value, f"{where}{key}.")
-        elif value is not None and key.lower().endswith("model"):
-            yield f"{where}{key}", value

@@ -1,10 +1,12 @@
 """Clones a task's repo on the worker."""
 
 import asyncio
+import netrc
 import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from urllib.parse import unquote
@@ -20,6 +22,7 @@ ANSWER_S = 15.0
 _COMMIT = re.compile(r"[\da-f]{7,64}")
 _OTHER_REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|NAMESPACE|\w*OBJECT_DIRECTOR\w+)")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_LIST = "A worker gives a login only to the URLs in its --repos."
 _SETTINGS = (
     "core.hooksPath=/dev/null",  # a relative one of the worker's would run the repo's own files
     "core.fsmonitor=false",
@@ -62,6 +65,12 @@ async def clone(
     """Make `folder` a checkout of `ref`, with its history, and return the commit. Raises ConfigError."""
     check_repo(url, ref)
     check_allowed(url, repos)
+    if not repos and url.startswith("http"):
+        with suppress(OSError, netrc.NetrcParseError):
+            if "default" in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts:
+                raise ConfigError(
+                    f"Cannot clone {url}: the worker's .netrc has a login for every host. {_LIST}"
+                )
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise ConfigError(f"Cannot clone into {folder}, which is not empty.")
@@ -116,7 +125,7 @@ class _Git:
     """Git with the worker's own settings and credentials, and nobody to ask."""
 
     def __init__(self, folder: Path, url: str, *, trusted: bool) -> None:
-        self.folder, self._url = folder, url
+        self.folder, self._url, self._trusted = folder, url, trusted
         self._env = {
             name: value for name, value in os.environ.items() if not _OTHER_REPOSITORY.fullmatch(name)
         }
@@ -129,22 +138,22 @@ class _Git:
             "GIT_ALLOW_PROTOCOL": "http:https:ssh:git" + ":file" * trusted,
         }
         self._settings = list(_SETTINGS)
-        if not trusted:  # these two give their token to whichever host the caller names
+        if not trusted:  # these can give their token to whichever host the caller names
             self._env["GIT_ASKPASS"] = ""
-            self._settings.append("http.extraHeader=")
+            self._settings += ["credential.helper=", "http.extraHeader="]
 
     async def __call__(self, *args: str) -> None:
         status, _, complaint = await self.run(*args)
         if status:
             text = _CREDENTIALS.sub("", complaint.decode(errors="replace"))
-            lines = text.partition("\nfatal: Could not read from remote")[
-                0
-            ].splitlines()  # stock advice follows
-            words = " ".join(line.removeprefix("fatal: ").strip() for line in lines if line.strip())
-            raise ConfigError(
-                f"Cannot clone {self._url}: {words[-500:].rstrip('.')}. "
-                "Check the URL and the ref, and that the worker's git can read the repo."
+            text = text.partition("\nfatal: Could not read from remote")[0]  # stock advice follows
+            words = " ".join(
+                line.removeprefix("fatal: ").strip() for line in text.splitlines() if line.strip()
             )
+            advice = "Check the URL and the ref, and that the worker's git can read the repo."
+            if "prompts disabled" in words and not self._trusted:
+                advice = _LIST
+            raise ConfigError(f"Cannot clone {self._url}: {words[-500:].rstrip('.')}. {advice}")
 
     async def commit(self, name: str) -> str:
         """The commit of that name, or nothing."""

@@ -13,11 +13,12 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.converter import DataConverter
 from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError
 
 from code_agent.errors import ConfigError
 from code_agent.fleet.settings import Settings
-from code_agent.fleet.storage import StorageError, external_storage
+from code_agent.fleet.storage import external_storage
 
 PATIENCE_S = 5.0
 _STARTING_S = 2.0
@@ -96,5 +97,11 @@ def explained(client: Client) -> Iterator[None]:
         raise ConfigError(f"A call to the Temporal server at {address} failed: {error.message}") from error
     except TimeoutError as error:
         raise ConfigError(f"The Temporal server at {address} does not answer.") from error
-    except StorageError as error:
-        raise ConfigError(f"The storage failed: {error.__cause__}") from error
+    except TemporalError as error:
+        raise ConfigError(reason(error)) from error
+
+
+def reason(error: BaseException) -> str:
+    """Temporal's SDK wraps the storage's errors in one of its own, which says less."""
+    wrapped = isinstance(error, TemporalError) and isinstance(error.__cause__, ConfigError)
+    return str(error.__cause__ if wrapped else error)

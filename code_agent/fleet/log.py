@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.client import Client, WorkflowHandle
+from temporalio.client import Client, WorkflowHandle, WorkflowHistoryEventFilterType
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -21,7 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from code_agent.fleet.record import Record, Word, dump, parsers
 from code_agent.fleet.storage import THRESHOLD
-from code_agent.fleet.workflows import TASK_TIMEOUT, LogWorkflow, log_id
+from code_agent.fleet.workflows import DOZE, TASK_TIMEOUT, LogWorkflow, log_id
 
 log = logging.getLogger("code_agent")
 
@@ -29,6 +29,9 @@ T = TypeVar("T")
 
 INLINE_PIECE = THRESHOLD - 8192
 STORED_PIECE = 8 << 20
+RUN_SIGNALS, RUN_BYTES = 2000, 4 << 20
+"""After this much, the writer asks for a new run. The server allows one 10,000 signals and 50 MB."""
+_UNHEARD = 4
 _PASSING = {
     *(RPCStatusCode.UNAVAILABLE, RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.DEADLINE_EXCEEDED),
     *(RPCStatusCode.CANCELLED, RPCStatusCode.ABORTED, RPCStatusCode.UNKNOWN, RPCStatusCode.INTERNAL),
@@ -38,37 +41,63 @@ _PASSING = {
 class Log:
     """`record` is what `follow` has read."""
 
-    def __init__(self, client: Client, task_id: str) -> None:
-        self.client, self.record = client, Record()
+    def __init__(self, client: Client, task_id: str, task_queue: str) -> None:
+        self.client, self.record, self._task_queue = client, Record(), task_queue
         self.handle = client.get_workflow_handle(log_id(task_id))
-        self._written = 0
+        self._written = self._signals = self._bytes = 0
+        self._asked: list[str | None] = []
         context = WorkflowSerializationContext(namespace=client.namespace, workflow_id=self.handle.id)
         self._converter = client.data_converter.with_context(context)
 
-    async def open(self, task_queue: str, word: Word | None = None) -> None:
-        """Make the log unless it exists, and add the word unless it is closed."""
+    async def open(self, signal: str | None = None, *arguments: bytes) -> str | None:
+        """Make the log unless it exists. A signal sent this way wakes it. Returns its open run's id."""
         with suppress(WorkflowAlreadyStartedError):
-            await self.client.start_workflow(
+            handle = await self.client.start_workflow(
                 LogWorkflow.run,
                 id=self.handle.id,
-                task_queue=task_queue,
+                task_queue=self._task_queue,
                 task_timeout=TASK_TIMEOUT,
+                start_delay=DOZE,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                start_signal="tell" if word else None,
-                start_signal_args=[dump(word)] if word else [],
+                start_signal=signal,
+                start_signal_args=arguments,
             )
+            return handle.result_run_id
+        return None
 
-    async def tell(self, word: Word, *, close: bool = False) -> None:
+    async def tell(self, word: Word) -> None:
         """Add a word, unless the log is closed."""
-        await self._signal("close" if close else "tell", dump(word))
+        await self._signal("tell", dump(word))
+
+    async def close(self, word: Word) -> None:
+        """Add the last word."""
+        await self.open("close", dump(word))
 
     async def write(self, attempt: int, entry: bytes, piece: int) -> None:
         """Add an entry, in pieces of at most this many bytes. It waits for a server that is away."""
         for start in range(0, len(entry), piece):
             head = [attempt, self._written, start + piece >= len(entry)]
-            await patiently(partial(self._signal, "write", head, entry[start : start + piece]))
+            await patiently(partial(self._signal, "write", head, data := entry[start : start + piece]))
             self._written += 1
+            self._signals += 1
+            self._bytes += len(data)
+            if self._signals >= RUN_SIGNALS or self._bytes >= RUN_BYTES:
+                await self.roll()
+
+    async def roll(self) -> None:
+        """Ask for a new run, and wait for it: a signal to a run that is closing is held up for a second."""
+        self._signals = self._bytes = 0
+        run_id = await patiently(partial(self.open, "roll"))
+        self._asked = [*self._asked[1 - _UNHEARD :], run_id]
+        if not run_id:
+            return
+        run = self.client.get_workflow_handle(self.handle.id, run_id=run_id)
+        # It takes a worker that is not draining. Go on without one, but not past the server's limits.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if self._asked.count(run_id) == _UNHEARD else 1):
+                async for _ in history(run, WorkflowHistoryEventFilterType.CLOSE_EVENT):
+                    pass
 
     async def follow(self, until: tuple[str, int] | None = None) -> AsyncGenerator[Word | None]:
         """Read from the start into `record`, to the end of the task.
@@ -116,9 +145,12 @@ class Log:
                 raise
 
 
-async def history(handle: WorkflowHandle[Any, Any]) -> AsyncGenerator[HistoryEvent]:
+async def history(
+    handle: WorkflowHandle[Any, Any],
+    only: WorkflowHistoryEventFilterType = WorkflowHistoryEventFilterType.ALL_EVENT,
+) -> AsyncGenerator[HistoryEvent]:
     """One run's events, as they happen."""
-    events = handle.fetch_history_events(wait_new_event=True)
+    events = handle.fetch_history_events(wait_new_event=True, event_filter_type=only)
     while event := await patiently(lambda: anext(events, None)):
         yield event
 

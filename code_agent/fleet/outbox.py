@@ -48,6 +48,8 @@ class Outbox:
         self._questions: dict[str, Question] = {}
         self._asked: dict[str, Question] = {}
         self._answers: dict[str, asyncio.Queue[Word]] = {}
+        self._fault: Exception | None = None
+        """Why an entry was lost. None may follow it, or the log would have a gap."""
         self._news = asyncio.Event()
         self._in_order = asyncio.Lock()
         self._sending: set[asyncio.Task[None]] = set()
@@ -120,11 +122,18 @@ class Outbox:
     async def _send(self, make: Callable[[], Entry | None]) -> None:
         async def send() -> None:
             async with self._in_order:
+                if self._fault:
+                    raise self._fault
                 if entry := make():
                     data = dump(entry)
                     for key in self._keys:
                         data = data.replace(json.dumps(key)[1:-1].encode(), b"[key]")
-                    await self._write(data)
+                    try:
+                        await self._write(data)
+                    except Exception as error:
+                        self._fault = error
+                        self._news.set()
+                        raise
 
         self._sending.add(sending := asyncio.create_task(send()))
         sending.add_done_callback(self._sending.discard)

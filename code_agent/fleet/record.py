@@ -16,6 +16,7 @@ from code_agent.permissions.calls import ApprovalRequest
 from code_agent.result import Check, Denial, ToolCall, Usage
 
 ENDED_OUTSIDE = "The task's workflow was ended from outside."
+_SILENT = "Its worker stopped answering."
 _CUT_OFF = "Interrupted when its worker stopped; it may have run in part."
 
 
@@ -23,16 +24,18 @@ _CUT_OFF = "Interrupted when its worker stopped; it may have run in part."
 class Word:
     """A short message in the log, from anyone."""
 
-    kind: Literal["queued", "begin", "send", "thinking", "allow", "deny", "cancel", "end"]
+    kind: Literal["queued", "begin", "left", "send", "thinking", "allow", "deny", "cancel", "end"]
     id: str = ""
-    """Of a `send`, or of the question that is being answered."""
+    """Of a `send`, of the question that is being answered, or of the activity that begins."""
     text: str = ""
     attempt: int = 0
     """From a worker, its attempt."""
+    limit: int = 0
+    """With `begin`, how many attempts may fail."""
     input: dict[str, Any] | None = None
     always: bool = False
     code: ErrorCode | None = None
-    """With `end`, why the task failed. Without one, it was cancelled."""
+    """With `end`, why the task failed. Without one, it was cancelled. With `left`, none is a drain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +114,14 @@ class Record:
 
     def __init__(self) -> None:
         self.attempt = 0
+        self.owner = ""
+        """The activity that began it. Another workflow may ask for the same task id."""
+        self.workers = 0
+        """How many have worked on it."""
+        self.drains: set[int] = set()
+        self.overdue = 0
+        """From 1 once the attempts have run out."""
+        self.last_fault = _SILENT
         self.latest = Entry()
         self.events: list[Event] = []
         """Those that the reader has not taken yet."""
@@ -126,6 +137,8 @@ class Record:
         self.questions: dict[str, Question] = {}
         self.cancelled = False
         self.ending: Ending | None = None
+        self._held = False
+        """Whether a worker has the task, for all that the log says."""
         self._pieces: list[bytes] = []
         self._next = 0
         self._open: dict[tuple[str | None, str], ToolCallEvent] = {}
@@ -140,27 +153,42 @@ class Record:
             return base64.b64decode(self.ending.patch)
         return b"".join(self.patches)
 
+    @property
+    def text(self) -> str:
+        """The model's last message so far."""
+        said = (each.get("text", "") for each in reversed(self.messages) if each["role"] == "assistant")
+        return next(said, "")
+
     def hear(self, word: Word, time: float) -> None:
         if self.ending:
             return
-        if word.kind == "begin" and word.attempt > self.attempt:
-            if self.attempt:
-                self._interrupt(time)
+        if word.kind == "begin" and word.attempt > self.attempt and self.owner in ("", word.id):
+            self.overdue = max(word.attempt - len(self.drains) - word.limit, 0)
+            self._interrupt(time)
+            if not self.overdue:
+                self.workers, self.last_fault = self.workers + 1, _SILENT
+            if self.attempt and not self.overdue:
                 message = "Its worker stopped; another goes on from the last checkpoint."
                 self.events.append(ErrorEvent(code="crashed", message=message, retryable=True, time=time))
                 self._note(StatusEvent(phase="retrying", detail="crashed", message_id=self._unfinished), time)
-            self.attempt, self._next, self._pieces = word.attempt, 0, []
+            self.attempt, self.owner, self._next, self._pieces = word.attempt, word.id, 0, []
+            self._held = True
+        elif word.kind == "left" and word.id == self.owner:
+            self._held &= word.attempt != self.attempt
+            if word.code:
+                self.last_fault = word.text
+            else:
+                self.drains.add(word.attempt)
         elif word.kind == "queued" and not self.attempt:
             self._note(StatusEvent(phase="queued", detail=word.text), time)
         elif word.kind == "send":
             self.sent[word.id] = word.text
-        elif word.kind == "cancel" and self.attempt:
+        elif word.kind == "cancel" and self._held:
             self.cancelled = True
         elif word.kind in ("cancel", "end") and word.attempt in (0, self.attempt):
             self._interrupt(time)
-            said = (each.get("text", "") for each in reversed(self.messages) if each["role"] == "assistant")
             status: Outcome = "failed" if word.code else "cancelled"
-            self.ending = Ending(status=status, text=next(said, ""), code=word.code, message=word.text)
+            self.ending = Ending(status=status, text=self.text, code=word.code, message=word.text)
             if word.code:
                 self._note(ErrorEvent(code=word.code, message=word.text), time)
             self._note(StatusEvent(phase=status), time)

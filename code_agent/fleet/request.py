@@ -17,6 +17,12 @@ from code_agent.prompts import Parts, Prompt, parts_of
 CALLBACKS = ("on_event", "on_approval", "on_stderr", "on_elicitation")
 """The options that stay with the caller."""
 
+NOT_ON_A_FLEET = {
+    "team": "a worker checkpoints and returns only one task's work, so start a task for each part",
+    "backend": "a worker checkpoints and returns only its own clone of the repo",
+}
+"""The options that neither a caller nor a worker can set, and why."""
+
 Callbacks = dict[str, Callable[..., Any]]
 
 _KEYS = ("api_key", "auth")
@@ -58,6 +64,13 @@ class Choice(_Data):
         return {"name": given} if isinstance(given, str) else given
 
 
+class Budget(_Data):
+    """What a batch had left when it sent the task. Unlike a limit, it may be above the worker's own."""
+
+    tokens: int | None = None
+    usd: float | None = None
+
+
 class Request(_Data):
     """One task, as JSON. It is kept in workflow history, so it holds no key."""
 
@@ -69,6 +82,7 @@ class Request(_Data):
     """Several are a failover chain. With none, the worker chooses."""
     options: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
     """Run options, level by level; later ones win. Tools and MCP servers are the worker's, by name."""
+    budget: Budget | None = None
 
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
@@ -208,7 +222,10 @@ def _level(given: Mapping[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
         name = to_snake(str(key))
         if value is None or name in _OF_THE_AGENT:
             continue
-        if name in _STAYS:
+        if name in NOT_ON_A_FLEET:
+            if value is not False:
+                raise _stays(name, NOT_ON_A_FLEET[name])
+        elif name in _STAYS:
             if value:
                 raise _stays(name, _STAYS[name])
         elif name in ("repo_url", "repo_path"):

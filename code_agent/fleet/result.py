@@ -79,7 +79,7 @@ def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
         duration_s=record.latest.seconds,
         check=ending.check,
         commit=record.latest.commit,
-        attempts=record.attempt,
+        attempts=record.workers,
         _steps=record.patches if ending.patch is None else [patch],
         _isolated=True,
         _delivery=Delivery(None, applied=False),

@@ -42,7 +42,7 @@ class Settings(Section):
     heartbeat_timeout: Annotated[float, Field(ge=1, le=86_400)] = 30
     """Seconds of silence after which a worker, or a caller that owes an approval, counts as gone."""
     attempts: PositiveInt = 5
-    """How many workers may take one task, one after the other."""
+    """How many workers may fail at one task. One that drains has not failed."""
 
 
 def parse_settings(temporal: object) -> Settings:

@@ -4,7 +4,9 @@ import asyncio
 import hashlib
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import fsspec  # type: ignore[import-untyped]
 from temporalio.api.common.v1 import Payload
@@ -15,12 +17,9 @@ from temporalio.converter import (
     StorageDriverRetrieveContext,
     StorageDriverStoreContext,
 )
-from temporalio.converter._extstore import ExternalStorageError
 
 from code_agent.errors import ConfigError
 
-StorageError = ExternalStorageError
-"""What the SDK raises for a driver's error, but does not export."""
 THRESHOLD = 256 * 1024
 """A payload of this many bytes goes to storage, if there is one."""
 SET_STORAGE = (
@@ -45,13 +44,10 @@ class _Folder(StorageDriver):
     """A file's name is the hash of its content, so nobody who sends a payload or a claim chooses a path."""
 
     def __init__(self, url: str | None) -> None:
-        self._files = None
+        self._url = url
         if url:
-            try:
-                self._files, self._root = fsspec.url_to_fs(url)
-                self._files.makedirs(self._root, exist_ok=True)
-            except Exception as error:  # each file system has errors of its own
-                raise ConfigError(f"The option temporal.storage cannot be used: {error}") from error
+            with self._opened("The option temporal.storage cannot be used") as (files, root):
+                files.makedirs(root, exist_ok=True)
 
     def name(self) -> str:
         return "code-agent"
@@ -67,23 +63,32 @@ class _Folder(StorageDriver):
         return [await asyncio.to_thread(self._get, each.claim_data.get("sha256", "")) for each in claims]
 
     def _put(self, payload: Payload) -> str:
-        assert self._files
         data = payload.SerializeToString()
         digest = hashlib.sha256(data).hexdigest()
         # Moved into place, or a second writer of the same content would cut it short for a reader.
-        self._files.pipe_file(draft := f"{self._root}/{digest}.{secrets.token_hex(4)}", data)
-        self._files.mv(draft, f"{self._root}/{digest}")
+        with self._opened() as (files, root):
+            files.pipe_file(draft := f"{root}/{digest}.{secrets.token_hex(4)}", data)
+            files.mv(draft, f"{root}/{digest}")
         return digest
 
     def _get(self, digest: str) -> Payload:
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise ConfigError("A reference to storage is not a SHA-256 hash.")
-        if self._files is None:
+        if self._url is None:
             raise ConfigError(f"Part of this task is in storage, and none is set here. {SET_STORAGE}")
-        try:
-            data = self._files.cat_file(f"{self._root}/{digest}")
-        except FileNotFoundError:
-            raise ConfigError(f"The file {digest} is not in this storage. {SET_STORAGE}") from None
+        data = None
+        with self._opened() as (files, root), suppress(FileNotFoundError):
+            data = files.cat_file(f"{root}/{digest}")
+        if data is None:
+            raise ConfigError(f"The file {digest} is not in this storage. {SET_STORAGE}")
         if hashlib.sha256(data).hexdigest() != digest:
             raise ConfigError(f"The file {digest} in storage is damaged.")
         return Payload.FromString(data)
+
+    @contextmanager
+    def _opened(self, failure: str = "The storage failed") -> Iterator[tuple[Any, str]]:
+        """Anew for each use: fsspec keeps a connection for each thread, since FTP's cannot serve two."""
+        try:
+            yield fsspec.url_to_fs(self._url)
+        except Exception as error:  # each file system has errors of its own
+            raise ConfigError(f"{failure}: {error}") from error

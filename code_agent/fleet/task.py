@@ -14,17 +14,18 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_json
 from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
+from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError
 
 from code_agent.callbacks import being_cancelled, invoke
 from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.events import ErrorEvent, StatusEvent
-from code_agent.fleet.connection import explained
+from code_agent.fleet.connection import explained, reason
 from code_agent.fleet.log import Log, history, patiently
 from code_agent.fleet.record import ENDED_OUTSIDE, Question, Word
 from code_agent.fleet.request import Callbacks
 from code_agent.fleet.result import result_of
-from code_agent.fleet.storage import SET_STORAGE, StorageError
+from code_agent.fleet.storage import SET_STORAGE
 from code_agent.loops import on_loop
 from code_agent.permissions.calls import Allow, Deny
 from code_agent.prompts import parts_of
@@ -118,7 +119,7 @@ class FleetTask(Task):
                     await task_log.client.get_workflow_handle(self.id).cancel()
                 await task_log.tell(Word("cancel"))  # the worker hears this at once
                 await asyncio.sleep(2 * self._patience)  # it ends before this, unless every worker is gone
-                await task_log.tell(Word("end"), close=True)
+                await task_log.close(Word("end"))
         except ConfigError as error:
             self._give_up(task_log, f"The task could not be cancelled, and may still run. {error}")
 
@@ -160,8 +161,8 @@ class FleetTask(Task):
                     if not record.ending:  # the last events wait until the output is checked
                         self._publish(task_log)
                         self._answer_questions(task_log)
-        except (RPCError, StorageError) as error:
-            why = error.message if isinstance(error, RPCError) else error.__cause__
+        except TemporalError as error:
+            why = reason(error)
             self._give_up(task_log, f"The task's log cannot be read here, though the task may go on. {why}")
 
     def _give_up(self, task_log: Log, message: str) -> None:
@@ -210,9 +211,9 @@ class FleetTask(Task):
                     if not task_log.record.attempt:
                         text = f"A worker cannot fetch the request from storage. {SET_STORAGE}"
                         await handle.terminate(reason=text)
-                        await task_log.tell(Word("end", text=text, code="bad_request"), close=True)
+                        await task_log.close(Word("end", text=text, code="bad_request"))
                 elif event.event_type in _BY_HAND:
-                    await task_log.tell(Word("end", text=ENDED_OUTSIDE, code="crashed"), close=True)
+                    await task_log.close(Word("end", text=ENDED_OUTSIDE, code="crashed"))
 
     def _answer_questions(self, task_log: Log) -> None:
         questions = task_log.record.questions

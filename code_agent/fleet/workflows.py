@@ -1,4 +1,7 @@
-"""The workflow code. It imports nothing of the core, so it is safe in Temporal's sandbox."""
+"""The workflow code. It imports nothing of the core, so it is safe in Temporal's sandbox.
+
+Histories that are stored must go on replaying: put a change to the commands behind `workflow.patched`.
+"""
 
 import asyncio
 import base64
@@ -16,9 +19,13 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 ACTIVITY = "code_agent.run_task"
 TASK_TIMEOUT = timedelta(seconds=5)
 """Signals wait behind a workflow task, so a worker that dies in one holds a log up for this long."""
+DOZE = timedelta(minutes=10)
+"""Each run of a log starts with this delay, in which a signal is one event and no worker's work, where it
+would be four and a workflow task. Only a signal-with-start ends the delay early."""
 _FOREVER = timedelta(days=365)
 _IDLE = timedelta(days=30)
-_SIGNALS_A_RUN = 2000
+_SIGNALS_AWAKE = 100
+_DRAINS = 100
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Job:
     request: dict[str, Any]
     heartbeat_timeout: float = 30
     attempts: int = 5
+    """Workers count these in the log, since Temporal would count a drain too."""
     approvals: bool = False
     """Whether a caller answers them. If not, a call that needs one is denied."""
     storage: bool = True
@@ -61,6 +69,10 @@ def log_id(task_id: str) -> str:
     return f"{task_id}/log"
 
 
+def gave_up(attempts: int, why: str) -> str:
+    return f"No worker finished the task within its {attempts} attempts. The last one: {why}"
+
+
 async def run_task(
     prompt: str,
     *,
@@ -77,6 +89,8 @@ async def run_task(
     """In a workflow: run one task on the workers of `task_queue`. A task that fails does not raise."""
     for name in {"api_key", "apiKey", "auth"} & {*(options or ())}:
         raise ApplicationError(f"{name} would enter history; give it to the worker.", non_retryable=True)
+    if heartbeat_timeout < 1 or attempts < 1:
+        raise ApplicationError("heartbeat_timeout and attempts must be 1 or more.", non_retryable=True)
     adapters = [adapter] if isinstance(adapter, str) else list(adapter)
     request = {"prompt": [prompt], "repo_url": repo_url, "ref": ref, "adapters": adapters}
     request |= {"options": [dict(options or {})]}  # type: ignore[list-item]
@@ -97,12 +111,16 @@ async def _run(job: Job, task_queue: str) -> Summary:
         task_queue=task_queue,
         start_to_close_timeout=_FOREVER,
         heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
-        retry_policy=RetryPolicy(timedelta(seconds=0.1), maximum_attempts=job.attempts),
+        retry_policy=RetryPolicy(
+            timedelta(seconds=0.1),
+            maximum_interval=timedelta(seconds=2),
+            maximum_attempts=job.attempts + _DRAINS,
+        ),
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )
     try:
         await workflow.wait([activity])
-        summary = activity.result()
+        return activity.result()
     except asyncio.CancelledError:
         await tell("tell", kind="cancel")  # the activity's own cancellation waits for its next heartbeat
         activity.cancel()
@@ -112,11 +130,8 @@ async def _run(job: Job, task_queue: str) -> Summary:
         raise
     except ActivityError as error:
         why = error.cause.message if isinstance(error.cause, FailureError) else error.message
-        text = f"No worker finished the task within its {job.attempts} attempts. The last one: {why}"
-        await tell("close", kind="end", code="crashed", text=text)
+        await tell("close", kind="end", code="crashed", text=(text := gave_up(job.attempts, why)))
         return Summary(job.task_id, "failed", error={"code": "crashed", "message": text})
-    await tell("close", kind="end")
-    return summary
 
 
 # Not sandboxed: that would import this module again for each task.
@@ -134,19 +149,17 @@ class LogWorkflow:
     """Takes signals so that its history holds them, and starts a new run before that grows too long."""
 
     def __init__(self) -> None:
-        self._signals, self._closed = 0, False
+        self._signals, self._closed, self._full = 0, False, False
 
     @workflow.signal(dynamic=True)
     def take(self, name: str, arguments: Sequence[RawValue]) -> None:
         self._signals += 1
         self._closed |= name == "close"
+        self._full |= name == "roll" or self._signals >= _SIGNALS_AWAKE
 
     @workflow.run
     async def run(self) -> None:
-        def full() -> bool:
-            return self._signals >= _SIGNALS_A_RUN or workflow.info().is_continue_as_new_suggested()
-
         with suppress(TimeoutError):
-            await workflow.wait_condition(lambda: self._closed or full(), timeout=_IDLE)
-        if not self._closed and (self._signals or full()):
-            workflow.continue_as_new()
+            await workflow.wait_condition(lambda: self._closed or self._full, timeout=_IDLE)
+        if self._signals and not self._closed:
+            workflow.continue_as_new(backoff_start_interval=DOZE)

@@ -16,21 +16,21 @@ from code_agent.loops import block_on
 
 
 @contextmanager
-def temporal_server(*arguments: str) -> Iterator[str]:
+def temporal_server(*arguments: str, port: int = 0) -> Iterator[str]:
     """Run `temporal server start-dev` with these further arguments, and give its address.
 
     The program is the one on the PATH, else the one in this virtual environment's `temporal` folder, else the
     one that Temporal's SDK downloads.
     """
     program = shutil.which("temporal") or shutil.which("temporal", path=Path(sys.prefix, "temporal", "bin"))
-    with _started(program, arguments) if program else _downloaded(arguments) as address:
+    with _started(program, arguments, port) if program else _downloaded(arguments, port) as address:
         yield address
 
 
 @contextmanager
-def _started(program: str, arguments: tuple[str, ...]) -> Iterator[str]:
+def _started(program: str, arguments: tuple[str, ...], port: int) -> Iterator[str]:
     """Not through the SDK, whose server prints to our output and outlives a killed test run."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server(("127.0.0.1", port)) as free:
         host, port = free.getsockname()
     command = [program, "server", "start-dev", "--headless", f"--ip={host}", f"--port={port}", *arguments]
     with tempfile.TemporaryDirectory() as home, open(output := Path(home, "output"), "w") as file:
@@ -49,10 +49,10 @@ def _started(program: str, arguments: tuple[str, ...]) -> Iterator[str]:
 
 
 @contextmanager
-def _downloaded(arguments: tuple[str, ...]) -> Iterator[str]:
+def _downloaded(arguments: tuple[str, ...], port: int) -> Iterator[str]:
     from temporalio.testing import WorkflowEnvironment
 
-    server = block_on(WorkflowEnvironment.start_local(dev_server_extra_args=arguments))
+    server = block_on(WorkflowEnvironment.start_local(port=port or None, dev_server_extra_args=arguments))
     try:
         yield server.client.service_client.config.target_host
     finally:

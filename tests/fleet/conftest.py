@@ -84,9 +84,9 @@ class Fleet:
     def worker(self, pid):
         return next(worker for worker in self.workers if worker.pid == int(pid))
 
-    async def raw(self, task_id):
+    async def raw(self, task_id, address=None):
         """Every run of the task's two workflows, as the server stores it."""
-        client, runs = await Client.connect(self.address), []
+        client, runs = await Client.connect(address or self.address), []
         for id in (task_id, f"{task_id}/log"):
             run_id = None
             while run_id != "":

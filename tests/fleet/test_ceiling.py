@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from code_agent import Agent, Allow, ConfigError, NativeAgent
-from code_agent.fleet import ceiling as module
+from code_agent import Agent, Allow, ConfigError, NativeAgent, StateBackend, UnsupportedError, create_agent
+from code_agent.fleet import objections as module
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.cloning import new_folder
-from code_agent.fleet.request import Choice, Request
+from code_agent.fleet.request import NOT_ON_A_FLEET, Choice, Request
 from code_agent.levels import merge
 from code_agent.options import Options, parse_options
 from code_agent.testing import call, read, say, shell, write
@@ -30,10 +30,10 @@ def folder(scripted_model):
     shutil.rmtree(path)
 
 
-def request(*levels, adapters=()):
+def request(*levels, adapters=(), url=URL):
     # Unchecked, as one from a client in another language is.
     chain = [Choice.model_validate(each) for each in adapters]
-    return Request.model_construct(prompt=["Go"], repo_url=URL, adapters=chain, options=list(levels))
+    return Request.model_construct(prompt=["Go"], repo_url=url, adapters=chain, options=list(levels))
 
 
 def merged(ceiling, *levels, adapters=()):
@@ -41,16 +41,16 @@ def merged(ceiling, *levels, adapters=()):
     return [merge(each, [each.defaults, *map(parse_options, admitted.levels)]) for each in admitted.adapters]
 
 
-async def run(ceiling, folder, *levels, on_approval=None):
-    admitted = ceiling.admit(request(*levels), folder, on_approval)
+async def run(ceiling, folder, *levels, on_approval=None, url=URL):
+    admitted = ceiling.admit(request(*levels, url=url), folder, on_approval)
     async with Agent(admitted.adapters, store=None) as agent:
-        result = await (await agent._start(admitted.prompt, admitted.levels, agent.sessions)).wait()
+        result = await (await agent._launch(admitted.plan(agent, admitted.prompt), agent.sessions)).wait()
     result.raise_for_status()
     return result
 
 
 def test_every_option_is_in_one_class():
-    classes = [module.FREE, module.LIMITS, module.SWITCHES, module.EXAMINED, module.WORKERS]
+    classes = [module.FREE, module.LIMITS, module.SWITCHES, module.EXAMINED, module.WORKERS, NOT_ON_A_FLEET]
     counts = {name: sum(name in each for each in classes) for name in Options.model_fields}
     assert {name: count for name, count in counts.items() if count != 1} == {}
 
@@ -235,11 +235,40 @@ async def test_commands_see_their_own_clone_and_nothing_of_the_workers(scripted_
         (each / "file").write_text("the-secret")
     os.environ.update(TEMPORAL_TLS_CLIENT_CERT_DATA="the-secret", FSSPEC_S3="the-secret")
     os.environ.update(GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="a.b", GIT_CONFIG_VALUE_0="the-secret")
+    os.environ.update(DEPLOY_TARGET="the-secret", PIP_INDEX_URL="the-mirror")
     look = f"cat {other}/file {config} {storage}/file ~/.gitconfig; env"
     scripted_model.script(shell(look), shell("git log --format=%s && echo new > app.py"), say("Done."))
-    result = await run(Ceiling(config=config, hidden=[storage]), folder, {"isolation": isolation})
+    ceiling = Ceiling(config=config, hidden=[storage], shared=["PIP_INDEX_URL"])
+    result = await run(ceiling, folder, {"isolation": isolation})
     shutil.rmtree(other)
 
     looked, worked = (each.output for each in result.tool_calls)
-    assert "PATH=" in looked and "the-secret" not in looked
+    assert "PATH=" in looked and "PIP_INDEX_URL=the-mirror" in looked and "the-secret" not in looked
     assert worked.strip() == "Start" and "+new" in result.diff
+
+
+def test_a_models_key_cannot_be_shared(scripted_model):
+    with pytest.raises(ConfigError, match="OPENAI_API_KEY cannot be shared with tasks: it is a model's key"):
+        Ceiling(config=NATIVE, shared=["OPENAI_API_KEY"])
+
+
+@pytest.mark.parametrize("level", [{"team": True}, {"team": {}}, {"backend": StateBackend()}])
+def test_a_team_and_a_backend_are_refused_on_both_sides(scripted_model, level):
+    (name,) = level
+    with pytest.raises(ConfigError, match=f"{name} cannot cross the network: a worker checkpoints"):
+        create_agent(temporal="127.0.0.1:1", **level)
+    with pytest.raises(UnsupportedError, match=f"{name} does not work on a fleet.* Leave it out"):
+        merged(Ceiling(config=NATIVE), level)
+    with pytest.raises(UnsupportedError, match="Take it out of the worker's config"):
+        Ceiling(config=NATIVE | level)
+    assert not merged(Ceiling(config=NATIVE), {"team": False})[0].options.team
+
+
+async def test_notes_belong_to_the_repos_url(scripted_model, folder):
+    ceiling = Ceiling(config=NATIVE | {"memory": True})
+    scripted_model.script(call("MemorySave", type="project", text="Tabs, not spaces."), *[say("Done.")] * 3)
+    await run(ceiling, folder)
+    await run(ceiling, folder, url=URL.replace("app", "other"))
+    assert "Tabs" not in scripted_model.ledger[-1].user_text
+    await run(ceiling, shutil.copytree(folder, folder / "again"), url=URL.removesuffix(".git"))
+    assert "Tabs, not spaces." in scripted_model.ledger[-1].user_text

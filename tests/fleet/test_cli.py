@@ -14,7 +14,7 @@ import pytest
 
 from code_agent import ConfigError, run_batch
 from code_agent.cli import main
-from code_agent.testing import call, say, shell, stall, write
+from code_agent.testing import call, read, say, shell, stall, write
 
 COMMAND = str(Path(sys.executable).with_name("code-agent"))
 
@@ -139,6 +139,7 @@ def test_a_detached_task_outlives_those_who_follow_it_until_it_is_cancelled(cli)
         ("worker FLEET --tool json:nothing", "Cannot import the tool json:nothing"),
         ("worker FLEET --ceiling permisive", 'did you mean "permissive"'),
         ("worker FLEET --repos github.com/team", "start of a git URL"),
+        ("worker FLEET --share UNSET", "UNSET cannot be shared with tasks: it is not set"),
         ("worker FLEET --hide gone", "does not exist"),
         ("worker FLEET --adapter native", "has no credentials"),
     ],
@@ -189,6 +190,15 @@ async def test_a_batch_takes_urls_and_refs_and_skips_what_is_finished(cli):
     assert (old["repo_path"], old["ref"], old["check"]["passed"]) == (cli.url, "v1", True)
     assert [old["commit"], new["commit"]] == cli.fleet.git(cli.repo, "rev-parse", "v1", "main").split()
     assert "+2" in (out / new["patch"]).read_text() and "Cannot clone" in gone["error"]["message"]
+
+
+async def test_a_task_makes_no_request_beyond_the_batchs_budget(cli):
+    async with cli.fleet.agent(repo_url=cli.url) as agent:
+        for name, budget in (("tokens", {"budget_tokens": 1}), ("usd", {"budget_usd": 1e-9})):
+            prompt = cli.prompt(*[read("app.py")] * 9, say("Done."))
+            summary = await run_batch(agent, [prompt], cli.folder / name, **budget)
+            [record] = records(cli.folder / name).values()
+            assert summary.over_budget and record["error"]["code"] == "limit" and cli.requests(prompt) == 1
 
 
 async def test_a_killed_batchs_task_is_taken_up_again_and_the_budget_stops_it(cli):

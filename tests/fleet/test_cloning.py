@@ -1,8 +1,10 @@
+import base64
 import socket
 import subprocess
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -113,6 +115,22 @@ async def test_a_token_for_any_host_goes_only_to_listed_repos(remote, served, tm
     git(remote, "config", "--global", f"http.{url}/.extraHeader", "X-Scoped: yes")
     await clone(f"{url}/.git", None, tmp_path / "scoped")
     assert "X-Scoped" in seen[-1]
+
+
+async def test_a_login_for_any_host_goes_only_to_listed_repos(remote, served, tmp_path):
+    url, seen = served
+    helper = f"!f() {{ echo username=me; echo password={TOKEN}; }}; f"
+    git(remote, "config", "--global", "credential.helper", helper)
+    with pytest.raises(ConfigError, match="a login only to the URLs in its --repos"):
+        await clone(f"{url}/private", None, tmp_path / "helper")
+    (Path.home() / ".netrc").write_text(f"default login me password {TOKEN}\n")
+    with pytest.raises(ConfigError, match="a login for every host"):
+        await clone(f"{url}/private", None, tmp_path / "netrc")
+    assert seen and "Authorization" not in "".join(seen)
+    (Path.home() / ".netrc").unlink()
+    with pytest.raises(ConfigError, match="Authentication failed"):
+        await clone(f"{url}/private", None, tmp_path / "listed", repos=[url])
+    assert base64.b64encode(f"me:{TOKEN}".encode()).decode() in seen[-1]
 
 
 def test_the_workers_list_of_repos(tmp_path):

@@ -5,8 +5,10 @@ import signal
 
 from temporalio.client import Client
 
+from code_agent.fleet import Ceiling, Worker
 from code_agent.testing import call, say, shell, stall, write
 
+ADAPTERS = ["native", "codex", "claude"]
 QUICK = {"heartbeat_timeout": 3, "attempts": 10}
 FILES = {"app.py": "x = 1\n", "old.txt": "old\n", ".gitignore": "*.env\n"}
 WORK = [
@@ -38,7 +40,7 @@ async def check_work(fleet, task, folder, app="x = 2\ny = 1\n"):
     fleet.sound(task)
     assert result.commit == fleet.git(folder, "rev-parse", "HEAD~")
     files = [(each.path, each.change) for each in result.files]
-    assert files[result.attempts == 1 :] == [  # with no second worker, app.py is there for each of its steps
+    assert files == [
         ("app.py", "modified"),
         ("data.bin", "added"),
         ("local.env", "added"),
@@ -51,12 +53,13 @@ async def check_work(fleet, task, folder, app="x = 2\ny = 1\n"):
 
 async def test_another_worker_continues_the_tasks_of_a_killed_one(fleet):
     finish = [shell("echo 'z = 1' >> app.py; ls; cat local.env"), say("Finished.")]
-    native, codex = fleet.agent("native", QUICK), fleet.agent("codex", QUICK)
+    native, codex, claude = (fleet.agent(name, QUICK) for name in ADAPTERS)
     once = fleet.agent("native", QUICK | {"attempts": 1})
-    async with native, codex, once:
+    async with native, codex, claude, once:
         started = await asyncio.gather(
             start(fleet, native, "Killed on native", *finish),
             start(fleet, codex, "Killed on codex", *finish),
+            start(fleet, claude, "Killed on claude", *finish),
             start(fleet, native, "Killed near a limit", shell("true"), say("Never."), max_turns=6),
             start(fleet, once, "Killed for good"),
         )
@@ -66,7 +69,7 @@ async def test_another_worker_continues_the_tasks_of_a_killed_one(fleet):
             worker.wait()
         fleet.replenish(wait=False)
 
-        for (task, _, folder), name in zip(started, ["native", "codex"], strict=False):
+        for (task, _, folder), name in zip(started, ADAPTERS, strict=False):
             result = await check_work(fleet, task, folder, "x = 2\ny = 1\nz = 1\n")
             assert (result.status, result.text) == ("completed", "Finished.") and result.attempts > 1
             cut, last = result.tool_calls[-2:]
@@ -77,10 +80,11 @@ async def test_another_worker_continues_the_tasks_of_a_killed_one(fleet):
             assert result.usage.requests == len(requests) == 7
             assert result.usage.output_tokens == sum(each.usage.output_tokens for each in requests)
 
-        limited = await check_work(fleet, *started[2][::2])
+        limited = await check_work(fleet, *started[3][::2])
         assert (limited.error.code, limited.usage.requests) == ("limit", 6)
-        lost = await check_work(fleet, *started[3][::2])
+        lost = await check_work(fleet, *started[4][::2])
         assert lost.error.code == "crashed" and "within its 1 attempts" in lost.error.message
+        assert (lost.attempts, lost.patch) == (1, limited.patch)
     assert not any(clone.exists() for clone in clones)
 
 
@@ -116,3 +120,48 @@ async def test_a_frozen_worker_cannot_disturb_its_successor_which_drains(fleet):
         task = await agent.attach(task.id)
         assert "ended from outside" in (await task.wait()).error.message
         fleet.sound(task)
+
+
+async def test_drains_use_no_attempt_and_limits_carry_over(fleet, scripted_model):
+    _, url = fleet.repo()
+    temporal, waiting = fleet.temporal | {"task_queue": "rolling", "attempts": 1}, asyncio.Queue()
+
+    async def wait() -> str:
+        """Wait until the worker leaves."""
+        waiting.put_nowait(None)
+        await asyncio.Event().wait()
+
+    def worker():
+        return Worker(temporal, Ceiling("auto", "native", repos=[url], tools=[wait]), concurrency=8, grace=0)
+
+    async def start(prompt, *replies, **options):
+        scripted_model.script(*replies, when=prompt)
+        return await agent.run(prompt, custom_tools=["wait"], **options)
+
+    async with fleet.agent(temporal=temporal, repo_url=url) as agent:
+        async with worker():
+            one = (await (await start("Measure", call("Glob", pattern="*"), max_turns=1)).wait()).usage
+            rolled = await start("Rolled", write("a", "1\n"), call("wait"), call("wait"), say("Done."))
+            # Each would finish if it began again from nothing.
+            replies = [call("wait"), call("Glob", pattern="*"), say("Never.")]
+            tokens = await start(
+                "Tokens", *replies, max_total_tokens=(one.input_tokens + one.output_tokens) * 3 // 2
+            )
+            cost = await start("Cost", *replies, max_cost_usd=one.cost_usd * 1.5)
+            time = await start("Time", call("wait"), [stall(1.5), say("Never.")], timeout=3)
+            for _ in range(4):
+                await waiting.get()
+            await asyncio.sleep(1.6)
+        async with worker():
+            for task, limit in ((tokens, "max_total_tokens"), (cost, "max_cost_usd")):
+                result = await task.wait()
+                assert limit in result.error.message and result.usage.requests == 2
+            assert (await time.wait()).error.message == "The task ran for its whole timeout of 3 s. Raise it."
+            left = await start("Left", write("b", "1\n"), call("wait"))
+            for _ in range(2):
+                await waiting.get()
+        async with asyncio.timeout(30):  # it waits for no worker, since its own said that it left
+            assert [each.path for each in (await left.cancel()).files] == ["b"]
+        async with worker():
+            result = await rolled.wait()
+    assert (result.error, result.attempts, [each.path for each in result.files]) == (None, 3, ["a"])
