@@ -1,0 +1,42 @@
+"""A file that a rule keeps from the model is in patches and snapshots, but reaches it through neither."""
+
+import pytest
+
+from code_agent import NativeAgent, ToolContext, processes
+from code_agent.testing import call, say, shell
+from code_agent.testing.conformance import rig  # noqa: F401
+
+# ruff: noqa: F811
+
+
+@pytest.fixture
+def adapter():
+    return NativeAgent()
+
+
+async def test_a_teammates_diff_and_the_snapshots_hide_a_denied_file(rig):
+    rig.put("conf/real", "KEY=hunter2\n")
+    (rig.repo / ".env").symlink_to("conf/real")
+
+    def rotate(context: ToolContext) -> None:
+        (context.workspace / "conf/real").write_text("KEY=hunter3\n")
+        (context.workspace / "app.py").write_text("theirs\n")
+        rig.put("app.py", "mine\n")
+
+    rig.model.script(call("rotate"), say("Rotated."), when="Rotate")
+    task = await rig.start(
+        call("TeamCreate", name="keys", prompt="Rotate"),
+        call("TeamWait"),
+        call("TeamApply", name="keys"),
+        call("Grep", pattern="hunter", path=str(processes.temp_root()), output_mode="content"),
+        shell(f"grep -ra hunter {processes.temp_root()}"),
+        say("Done."),
+        team=True,
+        custom_tools=[rotate],
+        tools={"deny": ["Read(.env)"]},
+        permission_mode="permissive",
+    )
+    result = await rig.finish(task)
+    assert b"-KEY=hunter2\n+KEY=hunter3\n" in result.team["keys"].patch
+    assert "+theirs" in rig.told  # the conflict shows the diff
+    assert "KEY=hunter" not in repr([rig.events, [request.text for request in rig.model.ledger]])
