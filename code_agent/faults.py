@@ -1,6 +1,8 @@
 """One error code for each way in which a model server fails, whichever vendor relays it."""
 
+import json
 import re
+from contextlib import suppress
 
 from code_agent.errors import ErrorCode, TaskError
 
@@ -40,6 +42,13 @@ def model_fault(status: int | None, message: str) -> TaskError:
         code = "bad_request"
     what = "The model request failed" + (f" with HTTP {status}" if status else "")
     return TaskError(code, f"{what}: {message.strip().rstrip('.')}. {_ADVICE[code]}")
+
+
+def server_words(body: str) -> str:
+    """The message in an error's body, which a vendor may relay whole."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        return str(json.loads(body)["error"]["message"])
+    return body[:2000]
 
 
 def crash(program: str, exit_code: int | None, stderr: str) -> TaskError:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from code_agent.adapter import Step
+from code_agent.arguments import MAX_DEPTH, too_deep
 from code_agent.callbacks import being_cancelled
 from code_agent.errors import TaskError
 from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, ToolCallEvent, ToolResultEvent
@@ -141,6 +142,8 @@ class TaskHost:
             self.rejected(call, reason := f"{call.name} is not among this agent's tools.")
             return Decision(False, reason)
         try:
+            if too_deep(call.input):
+                raise BadInput(f"The arguments are nested over {MAX_DEPTH} deep. Call again.")
             call = run.gate.canonical(_encodable(call))
         except BadInput as error:
             self.rejected(call, str(error))
@@ -378,6 +381,8 @@ class TaskHost:
 
 def _encodable(call: Call) -> Call:
     """JSON can spell half of a surrogate pair, which no file, event or request can hold."""
+    if too_deep(call.input):
+        return replace(call, input={})
     try:
         to_json(dict(call.input), serialize_unknown=True)
     except PydanticSerializationError:

@@ -51,6 +51,11 @@ def hashed_name(name: str) -> str:
     return f"{stem}_{digest}"
 
 
+def dotted(name: str) -> str:
+    """Our `server.tool` for a vendor's `mcp__server__tool`. Any other name stays."""
+    return name.removeprefix("mcp__").replace("__", ".", 1) if name.startswith("mcp__") else name
+
+
 def _plain(name: str) -> str:
     flat = name.replace(".", "__")
     return flat if _ACCEPTED.fullmatch(flat) and flat not in _VENDORS_OWN else hashed_name(name)
