@@ -128,8 +128,9 @@ class Agent:
 
     def add_tool(self, function: AnyTool) -> AnyTool:
         """Give a Python function to the tasks that start from now on. It works as a decorator too."""
-        if not callable(function) and not isinstance(function, Tool):
-            raise ConfigError(f"{function!r} cannot be a tool; pass a function.")
+        from code_agent.tools.functions import require_function
+
+        require_function(function)
         tools = [each for each in self.defaults.custom_tools if each != function]
         self.defaults = self.defaults.model_copy(update={"custom_tools": [*tools, function]})
         return function

@@ -32,6 +32,7 @@ from code_agent.tools.output import Output
 from code_agent.tracing import start_trace
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.shortfall import shortfall
 from code_agent.workspace.tracker import Tracker
 from code_agent.workspace.turns import Turn
 from code_agent.workspace.worktree import Worktree
@@ -250,6 +251,8 @@ class Run:
             changes = await self._attempt(self.reporter.close(self.report)) or changes
         if changes.patch and (mirror := self.plan.mirror):
             changes = await asyncio.to_thread(mirror.homeward, changes, self.plan.policy.unreadable)
+        if changes.patch:
+            await self._attempt(self._report_shortfall(changes.patch))
         if changes.restore:
             self.recorder.backend_patch(*changes.restore.for_session(self.plan.repo_path, changes.patch))
         elif changes.patch:
@@ -266,6 +269,10 @@ class Run:
             await self._attempt(self.meter.ready())
             self.stream.flush()
         return changes
+
+    async def _report_shortfall(self, patch: bytes) -> None:
+        if error := await asyncio.to_thread(shortfall, patch, self.plan.mirror):
+            (self._fail if self.worktree else self.warn)(error)  # in place, the work is on disk
 
     async def _leave_the_copy(self, worktree: Worktree, changes: Changes, *, cancelled: bool) -> bool:
         """Run the check, now that the patch is made, and delete the copy. Whether the task was cancelled."""

@@ -17,6 +17,7 @@ from code_agent.backends.protocol import Kind
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.workspace.disk import EXECUTABLE, FILE, SYMLINK
 from code_agent.workspace.patch import sections
+from code_agent.workspace.shortfall import require_whole
 from code_agent.workspace.undo import apply, undo
 
 MODES: dict[Kind, bytes] = {"file": FILE, "executable": EXECUTABLE, "link": SYMLINK}
@@ -44,6 +45,8 @@ class Restore:
         """`patch` is the result's, which is the host's part if the host's disk is among the backends."""
         if (mounts := self._mounts) is None:
             raise CodeAgentError("This copy of the result has no backend; undo the original.")
+        for part in self._patches.values():
+            require_whole(part, "undo")
         now: _Files = {}
         then: _Files = {}
         try:

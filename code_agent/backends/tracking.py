@@ -17,6 +17,7 @@ from code_agent.backends.protocol import FileInfo, Kind
 from code_agent.backends.restoring import MODES, Restore
 from code_agent.errors import TaskError
 from code_agent.permissions.policy import Policy
+from code_agent.workspace import sizes
 from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.git import Git, Processes, Stopped
 from code_agent.workspace.objects import Entry, Objects, object_id
@@ -225,6 +226,8 @@ class BackendTracker:
                 versions[info.path] = self._keep("link", os.fsencode(info.target))
             elif info.version and (seen := self._seen.get(info.path)) and seen[0] == info.version:
                 versions[info.path] = seen[1]
+            elif info.size > sizes.MAX_FILE_BYTES:
+                versions[info.path] = Entry(MODES[info.kind], f"?{info.size} {info.version}")  # never read
             else:
                 stale.append(info)
         for info, data in self._mounts.contents(stale):
@@ -237,7 +240,8 @@ class BackendTracker:
         """The changes by the folder that their patch starts from. Outside the workspace, that is `/`."""
         top, groups = self._mounts.top, dict[str, dict[bytes, str]]()
         for path in (path for path, entry in new.items() if entry != old[path]):
-            for start, size in (self._places[entry.oid] for entry in (old[path], new[path]) if entry):
+            read = (entry for entry in (old[path], new[path]) if entry and entry.is_read)
+            for start, size in (self._places[entry.oid] for entry in read):
                 self._log.seek(start)
                 self._objects.add(self._log.read(size))
             base = top if within(path, top) else "/"

@@ -17,6 +17,7 @@ from code_agent.tools.builtin.declare import readable
 from code_agent.workspace.disk import SYMLINK, Disk, display
 from code_agent.workspace.objects import object_id
 from code_agent.workspace.patch import Section, sections
+from code_agent.workspace.shortfall import require_whole
 from code_agent.workspace.undo import apply
 
 Write = tuple[str, dict[str, Any]]
@@ -61,6 +62,7 @@ async def _fits(draft: Path, patch: bytes) -> bool:
 
 def _stage(root: Path, draft: Path, patch: bytes) -> tuple[dict[bytes, bytes], bytes, dict[str, bytes]]:
     """Copy the files that the patch names. Returns their content, the patch for them, and its merges."""
+    require_whole(patch, "apply")
     disk, copies, parts = Disk(root), Disk(draft), list(sections(patch))
     before = {path: b"" for part in parts for path in (part.old_path, part.new_path) if path}
     for path in before:
@@ -76,7 +78,9 @@ def _stage(root: Path, draft: Path, patch: bytes) -> tuple[dict[bytes, bytes], b
             now = object_id("sha256" if len(part.old_oid) == 64 else "sha1", before[part.old_path])
             if now != part.old_oid:
                 # `apply` insists on the version that this line names; git then places the hunks.
-                old, new = (f"\nindex {each}..".encode() for each in (part.old_oid, now))
+                # Zeros say that the result is not known.
+                old = f"\nindex {part.old_oid}..{part.new_oid}".encode()
+                new = f"\nindex {now}..{'0' * len(now)}".encode()
                 pieces[-1] = merged[display(part.old_path)] = pieces[-1].replace(old, new, 1)
     return before, b"".join(pieces), merged
 

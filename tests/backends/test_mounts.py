@@ -176,6 +176,20 @@ async def test_a_failed_undo_puts_back_what_it_took(run):
     assert backend.files == {"a": b"new", "b": b"new"}
 
 
+async def test_a_file_too_large_for_a_patch_is_named_and_not_read(run, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    with open(root / "huge.bin", "wb") as file:
+        file.truncate(2**40)
+
+    result = await run(call("Delete", file_path="huge.bin"), write("a", "1"), backend=FilesystemBackend(root))
+
+    assert [(file.path, file.change) for file in result.files] == [("a", "added"), ("huge.bin", "deleted")]
+    assert ["huge.bin" in event.message for event in run.events if event.type == "error"] == [True]
+    with pytest.raises(ConfigError, match=r"lacks the content of huge\.bin"):
+        await result.undo()
+    assert (root / "a").read_text() == "1"
+
+
 async def test_a_long_result_names_no_file_of_the_hosts(run, scripted_model):
     await run(
         call("Grep", pattern="x", output_mode="content"),
