@@ -32,7 +32,7 @@ def _toml(data: bytes) -> Any:
 
 def _json(data: bytes) -> Any:
     def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        _refuse_repeats([key for key, _ in pairs])
+        _check_keys([key for key, _ in pairs])
         return dict(pairs)
 
     return json.loads(data, object_pairs_hook=once)
@@ -67,7 +67,7 @@ def _yaml(data: bytes) -> Any:
 
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             pairs = node.value if isinstance(node, yaml.MappingNode) else []  # `!!map` can be put on anything
-            _refuse_repeats([str(key.value) for key, _ in pairs])
+            _check_keys([str(key.value) for key, _ in pairs])
             for key, value in pairs:
                 # YAML would read `reasoning: off` as false, and `PYTHON: 3.10` as 3.1.
                 if key.value in ("env", "headers") and isinstance(value, yaml.MappingNode):
@@ -91,9 +91,11 @@ def _yaml(data: bytes) -> Any:
         raise ValueError(str(error)) from None
 
 
-def _refuse_repeats(keys: list[str]) -> None:
+def _check_keys(keys: list[str]) -> None:
     seen: set[str] = set()
     for key in keys:
+        if re.search(r"[\ud800-\udfff]", key):
+            raise ValueError(f"the key {key!r} holds half of a surrogate pair")
         if key in seen:  # the later would silently replace the earlier, which may be a deny list
             raise ValueError(f'the key "{key}" is given twice')
         seen.add(key)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Tasks = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 Levels = Sequence[Mapping[str, Any]]
 
+MAX_BYTES = 64 * 2**20
+
 _EXAMPLE = '{"prompt": "Fix the build"}'
 _NUMBERS_SHOWN = 10
 
@@ -118,13 +120,19 @@ class _Checker:
 
 def _read(path: Path) -> list[tuple[int, str]]:
     try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"The file of tasks {path} is larger than {MAX_BYTES >> 20} MB; split it.")
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"Cannot read the tasks in {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         number = len(re.findall(rb"\r\n?|\n", error.object[: error.start])) + 1
         raise ConfigError(f"Line {number} of {path} is not UTF-8; save the file in that encoding.") from None
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if re.match(r'\s*\[\s*[{"]', text) and text.rstrip().endswith("]"):
+        raise ConfigError(f"{path} is one JSON array; write one task a line, as `jq -c '.[]'` does.")
+    return [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
 
 
 def _parse(line: str) -> Any:

@@ -9,6 +9,8 @@ from functools import cache
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from code_agent.permissions import misreadings
+
 Words = tuple[str | None, ...]
 """A command. None stands for a word that is known only when it runs, such as `$x` or `*.py`."""
 
@@ -71,37 +73,30 @@ def _read(text: str, line: Line, depth: int) -> None:
         line.parsed = False
         return
     # Bash joins a word across a continued line, and takes control characters as text; the grammar does not.
-    # It also misreads a backslash next to a comment or in a here-document.
-    joined = re.sub(r"(?<=[^\s\\])\\\n(?=\S)", "", text)
+    joined = re.sub(r"(?<=[^\s\\])\\\n(?=\S)", "", text, flags=re.ASCII)
     line.plain &= joined == text and not _CONTROL.search(text)
-    continued = (each for each in text.split("\n") if each.endswith("\\"))
-    line.parsed &= not any(re.search(r"^\\$|(^|\s)#", each) for each in continued)
-    line.parsed &= not re.search(r"\\[ \t]#", text) and (joined == text or "<<" not in text)
-    if (root := _tree(joined.encode(errors="replace"), line.deadline)) is None:
+    data = joined.encode(errors="replace")
+    if (root := _tree(data, line.deadline)) is None:
         line.parsed = False
         return
-    line.parsed &= not root.has_error
+    line.parsed &= not (
+        root.has_error or misreadings.in_text(text, joined) or misreadings.in_blanks(root, data)
+    )
     late: dict[int, list[Node]] = {}
     for node in _walk(root):
         line.plain &= node.type in _PLAIN
-        source = node.text or b"" if node.child_count == 0 or node.type.endswith("_redirect") else b""
+        line.parsed &= not misreadings.in_node(node, data)
         if node.type == "redirected_statement":
-            _note_late_words(node, late)
+            line.parsed &= _note_late_words(node, late)
         elif node.type == "command":
             parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
             _add(tuple(map(_word, parts + late.get(node.id, []))), line, depth)
         elif node.type in ("declaration_command", "unset_command"):
             line.commands.append((node.children[0].type, *map(_word, node.named_children)))
         elif node.type == "file_redirect":
-            line.plain &= bool(_HARMLESS_REDIRECT.fullmatch(source))
+            line.plain &= bool(_HARMLESS_REDIRECT.fullmatch(node.text or b""))
         elif node.type == "heredoc_redirect":
             _check_heredoc(node, line)
-        elif node.type == "command_substitution" and node.children[0].type == "`":
-            line.parsed &= b"\\" not in (node.text or b"")  # escapes nest further commands in backquotes
-        elif node.type == "ansi_c_string":
-            line.parsed &= b"\\\\'" not in source[:-1]  # the grammar reads on past an escaped backslash
-        elif node.type == "word" and re.search(rb"(?<!\\)(`|\$\(|\n)", source):
-            line.parsed = False  # the grammar took a substitution or a new line for text
 
 
 def _tree(source: bytes, deadline: float) -> Node | None:
@@ -124,8 +119,8 @@ def _walk(root: Node) -> Iterator[Node]:
         stack.extend(reversed(node.named_children))
 
 
-def _note_late_words(statement: Node, late: dict[int, list[Node]]) -> None:
-    """The grammar hands the `push` of `git >log push` to the redirection; give it back to its command."""
+def _note_late_words(statement: Node, late: dict[int, list[Node]]) -> bool:
+    """The grammar hands the `push` of `git >log push` to the redirection. False if it cannot go back."""
     words: list[Node] = []
     for redirect in statement.children_by_field_name("redirect"):
         words += redirect.children_by_field_name("destination")[1:]
@@ -135,6 +130,7 @@ def _note_late_words(statement: Node, late: dict[int, list[Node]]) -> None:
         owner = owner.named_children[-1]
     if owner:
         late[owner.id] = words
+    return not words or bool(owner and owner.type == "command")
 
 
 def _check_heredoc(redirect: Node, line: Line) -> None:

@@ -47,6 +47,7 @@ def load(path, content):
 
 @fuzz(150)
 @given(st.sampled_from(list(SAMPLES)), splices(*PIECES))
+@example(".json", [(2, 0, b"\\ud800")])
 def test_a_damaged_config_is_taken_or_refused_by_name(tmp_path, suffix, edits):
     load(tmp_path / f"agent{suffix}", spliced(SAMPLES[suffix].encode(), edits))
 
@@ -122,3 +123,12 @@ def test_a_slip_in_a_config_is_named(tmp_path, suffix, content, cause):
     (path := tmp_path / f"agent{suffix}").write_bytes(content.encode())
     with pytest.raises(ConfigError, match=cause):
         read_config(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [('[\n  {"prompt": "Go"}\n]', "one JSON array"), ('{"prompt": "Go",}', "the comma")]
+)
+async def test_a_slip_in_a_batch_is_named(tmp_path, content, cause):
+    (path := tmp_path / "tasks.jsonl").write_text(content)
+    with pytest.raises(ConfigError, match=cause):
+        await checked_lines(create_agent({"adapter": "native", "model": "ollama/x"}), path, [])

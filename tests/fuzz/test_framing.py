@@ -66,7 +66,7 @@ async def read(reader, chunks):
     stdout.feed_eof()
     await reading
     params = (each.get("params") for each in taken)
-    return [each["text"] for each in params if isinstance(each, dict) and "text" in each]
+    return [each["text"] for each in params if isinstance(each, dict) and "threadId" in each]
 
 
 OTHERS = [

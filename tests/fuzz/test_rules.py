@@ -72,15 +72,48 @@ LINES = [
     *("good x; bad x", "good 'x' \"y\" && bad", "good $(bad) `bad`", "good # bad", "good 'bad; bad'"),
     *('good "x; bad"', "good <<E\nbad\nE\ngood", "good <<'E'\n$(bad)\nE", "good ${x:-bad} bad", "good bad"),
     *("if good; then bad; fi", "case x in x) bad;; esac", "[[ x ]] && bad", "x=1 bad", "eval 'good; bad'"),
+    *("! { bad; }", "time ( bad )", "! case x in x) bad;; esac", "f() { bad; }; f"),
 ]
 # Nothing here can name a program or a file: the path is empty, and no piece redirects output.
-PIECES = ["", *" \t\n\r\\'\"`#;&|(){}$!=-\xa0", "\\\n", "$(", "${", "$'", "<<E", "\nE\n", " bad ", "\\ "]
+PIECES = [
+    "",
+    *" \t\n\r\\'\"`#;&|(){}$!=-\xa0",
+    "\\\n",
+    "$(",
+    "${",
+    "$'",
+    "<<E",
+    "<<<",
+    " ==",
+    " =~",
+    "\nE\n",
+    " bad ",
+    "\\ ",
+]
 PRELUDE = "exec 7>&1 >/dev/null; good() { :; }; bad() { echo bad >&7; }\n"
 PRELUDE += "command_not_found_handle() { echo other >&7; }\n"
 
 
 @fuzz(250)
 @given(st.builds(spliced, st.sampled_from(LINES), splices(*PIECES)))
+@example("\\ good")
+@example("good =~ x; bad x}")
+@example("! if good; then bad; fi")
+@example("time for x in 1; do bad; done")
+@example('x=$ "ba"d')
+@example("x=1 <<E bad\nE")
+@example("good;{}")
+@example("good == $(bad)}")
+@example("good ==\nba\\d")
+@example("good|#x\\\nbad")
+@example("eval '#x\\\nbad'")
+@example("x=\xa0\\\n1 bad")
+@example("x=$ bad")
+@example("x=\r1 bad")
+@example("x=\\\n bad")
+@example("x=1}\\& bad")
+@example("good <$\nbad")
+@example("good <\r\nbad")
 def test_bash_runs_nothing_in_a_damaged_line_that_the_parser_missed(tmp_path, text):
     line = parse(text)
     programs = {words[0] for words in line.commands + line.wrapped}
@@ -96,6 +129,11 @@ def test_a_line_that_would_take_minutes_counts_as_unparsed(piece, monkeypatch):
     monkeypatch.setattr(shell, "MAX_SECONDS", 0.02)
     line = parse(piece * (shell.MAX_LINE // len(piece)))
     assert not line.parsed and len(line.commands) <= 1
+
+
+def test_an_escaped_blank_inside_a_word_or_quotes_is_read():
+    line = parse(r"""good a\ b 'c \ d' "e \ f" g\\ h""")
+    assert (line.plain, line.commands) == (True, [("good", "a b", r"c \ d", r"e \ f", "g\\", "h")])
 
 
 def test_the_longest_line_is_read_whole():
