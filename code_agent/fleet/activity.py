@@ -4,6 +4,8 @@ import asyncio
 import base64
 import dataclasses
 import logging
+import math
+import time
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -56,14 +58,20 @@ class Shift:
 
     async def work(self) -> Summary:
         working = asyncio.create_task(self._work())
+        patience, stopped = max(self._job.heartbeat_timeout, 1), math.inf
         while not working.done():
             activity.heartbeat(self._run.seconds if self._run else self._seconds)
             try:
-                await asyncio.wait([working], timeout=max(self._job.heartbeat_timeout, 1) / 4)
+                await asyncio.wait([working], timeout=patience / 4)
             except asyncio.CancelledError:
                 why = activity.cancellation_details()
                 self._drained |= bool(why and why.worker_shutdown)
                 self._stop(cancel=bool(why and why.cancel_requested))
+                stopped = min(stopped, time.monotonic())
+            if activity.is_worker_shutdown() and time.monotonic() - stopped > patience:
+                working.cancel()  # or a drain would wait for ever for a server that is away
+        if working.cancelled():
+            raise _passed_on(_MOVED)
         try:
             return working.result()
         except Exception as error:

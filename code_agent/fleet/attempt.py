@@ -24,7 +24,8 @@ from code_agent.sessions.history import interrupted
 from code_agent.sessions.recorder import Recorder
 from code_agent.sessions.records import Message, Session
 from code_agent.workspace.changes import Changes
-from code_agent.workspace.patch import sections
+from code_agent.workspace.disk import listed
+from code_agent.workspace.patch import left_out, sections
 from code_agent.workspace.reporter import Reporter
 from code_agent.workspace.tracker import Tracker
 from code_agent.workspace.undo import apply
@@ -33,6 +34,10 @@ from code_agent.workspace.undo import apply
 def carry_on(prompt: Parts) -> Parts:
     """The prompt for a model that the handoff has told about the earlier attempts."""
     return [_CARRY_ON, *(part for part in prompt if isinstance(part, Image))]
+
+
+def _too_large(paths: Sequence[bytes], outcome: str) -> TaskError:
+    return TaskError("limit", f"These changes are too large for a patch: {listed(paths)}. {outcome}")
 
 
 class Attempt(Run):
@@ -120,6 +125,13 @@ class Attempt(Run):
         tracker.patches = self.patches
         return _Steps(tracker, self)
 
+    async def _report_shortfall(self, patch: bytes) -> None:
+        if paths := await asyncio.to_thread(left_out, patch):
+            error = _too_large(
+                paths, "They go with the worker's clone; `git apply --exclude=PATH` takes the rest."
+            )
+            (self.warn if self._work.cancelled() else self._fail)(error)  # a drain must not fail the task
+
     def _public(self, error: TaskError) -> TaskError:
         if _NEXT in error.message:  # a fleet keeps no session to resume
             error = TaskError(error.code, error.message.replace(_NEXT, "Raise it."))
@@ -176,7 +188,12 @@ class _Steps(Reporter):
         try:
             await super().before_write(await asyncio.to_thread(named))  # they may be ignored files
             for patch in patches:
-                await apply(root, patch)
+                if paths := left_out(patch):
+                    self._attempt.warn(_too_large(paths, "They were lost when the task moved."))
+                    kept = (each for each in sections(patch) if (each.new_path or each.old_path) not in paths)
+                    patch = b"".join(each.whole for each in kept)
+                if patch:
+                    await apply(root, patch)
         except (CodeAgentError, ValueError) as error:
             raise TaskError("internal", f"The checkpoint does not fit the clone: {error}") from error
         await self._tracker.step()

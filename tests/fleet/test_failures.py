@@ -148,15 +148,15 @@ async def test_drains_use_no_attempt_and_limits_carry_over(fleet, scripted_model
                 "Tokens", *replies, max_total_tokens=(one.input_tokens + one.output_tokens) * 3 // 2
             )
             cost = await start("Cost", *replies, max_cost_usd=one.cost_usd * 1.5)
-            time = await start("Time", call("wait"), [stall(1.5), say("Never.")], timeout=3)
+            time = await start("Time", call("wait"), [stall(3), say("Never.")], timeout=6)
             for _ in range(4):
                 await waiting.get()
-            await asyncio.sleep(1.6)
+            await asyncio.sleep(3.1)
         async with worker():
             for task, limit in ((tokens, "max_total_tokens"), (cost, "max_cost_usd")):
                 result = await task.wait()
                 assert limit in result.error.message and result.usage.requests == 2
-            assert (await time.wait()).error.message == "The task ran for its whole timeout of 3 s. Raise it."
+            assert (await time.wait()).error.message == "The task ran for its whole timeout of 6 s. Raise it."
             left = await start("Left", write("b", "1\n"), call("wait"))
             for _ in range(2):
                 await waiting.get()
@@ -165,3 +165,23 @@ async def test_drains_use_no_attempt_and_limits_carry_over(fleet, scripted_model
         async with worker():
             result = await rolled.wait()
     assert (result.error, result.attempts, [each.path for each in result.files]) == (None, 3, ["a"])
+
+
+async def test_a_file_too_large_for_a_patch(fleet, scripted_model, monkeypatch):
+    monkeypatch.setattr("code_agent.workspace.sizes.MAX_FILE_BYTES", 1_000_000)
+    _, url = fleet.repo()
+    temporal, large = fleet.temporal | {"task_queue": "large"}, "head -c 2000000 /dev/zero >"
+    first, second = (Worker(temporal, Ceiling("auto", "native", repos=[url]), grace=0) for _ in range(2))
+    scripted_model.script(
+        shell(f"touch kept; {large} early"), shell("sleep 600"), shell(f"{large} late"), say("Done.")
+    )
+    async with fleet.agent(temporal=temporal, repo_url=url) as agent:
+        async with first:
+            task = await agent.run("Go")
+            await fleet.until(task, "tool_call", input={"command": "sleep 600"})
+        async with second:
+            result = await task.wait()
+    errors = [each.message for each in fleet.sound(task) if each.type == "error"]
+    assert any("early. They were lost when the task moved" in each for each in errors)
+    assert result.status == "failed" and "too large for a patch: late." in result.error.message
+    assert [each.path for each in result.files] == ["kept", "late"]

@@ -59,7 +59,18 @@ async def test_a_task_outlives_the_limits_of_a_history_and_a_restart(
             result = await task.wait()
             again = await agent.attach(task.id)
             assert await again.wait() == result
-        runs = await fleet.raw(task.id, temporal["address"])
+            runs = await fleet.raw(task.id, temporal["address"])
+
+            # A drain ends without the server too.
+            scripted_model.script(call("pause"), when="Stranded", repeat=True)
+            down.clear()
+            brief = create_agent(temporal=temporal | {"heartbeat_timeout": 2}, repo_url=url)
+            stranded = await brief.run("Stranded", custom_tools=["pause"])
+            await fleet.until(stranded, "tool_call", name="pause")
+            await stranded.detach()
+            await asyncio.to_thread(server.close)
+            await worker.drain()
+            assert not stranded.workspace.exists()
     assert (result.error, [each.path for each in result.files]) == (None, ["after.txt", "before.py"])
     assert "".join(each.content for each in fleet.sound(task) if each.type == "token") == f"{text}Done."
     assert fleet.sound(again) == fleet.sound(task)
