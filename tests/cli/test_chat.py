@@ -1,4 +1,5 @@
 import re
+import signal
 
 import pytest
 
@@ -85,7 +86,7 @@ def test_approvals_ctrl_c_and_control_codes(cli, scripted_model):
     assert b"\x1b[8m" not in terminal.raw and b"\x1b]0" not in terminal.raw
     assert [name for name in "abc" if (cli.repo / name).exists()] == ["a"]
     terminal.expect(READY)
-    terminal.process.terminate()
+    terminal.process.send_signal(signal.SIGTERM)
     assert terminal.wait() == 130
 
 

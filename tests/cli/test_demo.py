@@ -15,7 +15,7 @@ def test_every_adapter_fixes_the_sample_with_nothing_of_the_users(cli, scripted_
     cli.config("not even TOML")
     home = Path(os.environ["HOME"])
     before = set(home.rglob("*"))
-    done = cli("demo", CODE_AGENT_BWRAP=bwrap)
+    done = cli("demo", CODE_AGENT_BWRAP=bwrap, cold=not bwrap)
     assert verdicts(done) == {"claude": "ok", "codex": "ok", "native": "ok"}, done.stdout
     assert (done.returncode, done.stderr) == (0, "")
     assert "The model in this demo is scripted" in done.stdout

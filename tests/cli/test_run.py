@@ -57,7 +57,7 @@ def test_the_package_runs_as_a_module():
 def test_json_is_every_event_and_nothing_else(cli, scripted_model, adapter):
     text = "caf\xe9 \x1b[2J \x9b \u2028 \U0001f600"
     scripted_model.script(write(cli.repo / "new.txt", "hi\n"), say(text))
-    done = cli("run", "Do it", "--adapter", adapter, "--json")
+    done = cli("run", "Do it", "--adapter", adapter, "--json", cold=True)
     events = [event_json().validate_json(line) for line in done.stdout.splitlines()]
     assert [event.seq for event in events] == list(range(len(events)))
     assert "".join(event.content for event in events if event.type == "token") == text
