@@ -9,6 +9,7 @@ from typing import Any
 
 from code_agent.adapter import Host
 from code_agent.permissions.calls import ESCALATE, Call
+from code_agent.tools.names import dotted
 
 _DEFAULT_OFF = {"Edit": ("replace_all",), "Bash": (ESCALATE, "run_in_background")}
 _PATIENCE = 0.25
@@ -22,8 +23,7 @@ def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
         for key, value in arguments.items()
         if (name, key) != ("Bash", "description") and (value or key not in _DEFAULT_OFF.get(name, ()))
     }
-    plain = name.removeprefix("mcp__").replace("__", ".", 1) if name.startswith("mcp__") else name
-    return Call(call_id, plain, kept, name)
+    return Call(call_id, dotted(name), kept, name)
 
 
 @dataclass(slots=True, eq=False)

@@ -19,7 +19,7 @@ from code_agent import processes
 from code_agent.adapter import Setup
 from code_agent.callbacks import invoke
 from code_agent.errors import TaskError
-from code_agent.faults import crash
+from code_agent.faults import crash, server_words
 from code_agent_claude.adapter import BEARER, OAUTH
 
 _LOGGED = re.compile(r"\d{4}-\d\d-\d\dT\S+ \[[A-Z]+\] ")
@@ -116,7 +116,7 @@ class Process(Transport):
                     self._logged.clear()
                     await self._logged.wait()
             (_, body), self._api_error = self._api_error, None
-            return _message(body)
+            return server_words(body)
         return None
 
     def halt(self) -> None:
@@ -150,16 +150,10 @@ class Process(Transport):
                 self._api_error = (found[1], found[2])
                 self._logged.set()
                 if found[1] in ("400", "404", "422"):
-                    self._repeating(int(found[1]), _message(found[2]))
+                    self._repeating(int(found[1]), server_words(found[2]))
             elif _LAST_RESORT in line:
                 self._repeating(None, "the reply broke off")
             self._stderr(line.rstrip("\n"))
             if self._options.stderr:
                 with suppress(Exception):  # as in the SDK, an observer cannot break the run
                     await invoke(self._options.stderr, line.rstrip("\n"))
-
-
-def _message(body: str) -> str:
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        return str(json.loads(body)["error"]["message"])
-    return body[:2000]

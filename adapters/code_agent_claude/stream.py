@@ -1,7 +1,6 @@
 """Events in: Claude Code's messages as tokens, usage, retries and faults."""
 
 import asyncio
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from code_agent.adapter import Host, Step
+from code_agent.arguments import parse_arguments
 from code_agent.errors import TaskError
 from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
 from code_agent.faults import MAX_RETRIES, model_fault
@@ -89,8 +89,9 @@ class Stream:
         for block in message["content"]:
             if block.get("type") == "tool_use":
                 arguments = block["input"]
-                with suppress(ValueError, TypeError, RecursionError):
-                    arguments = {**json.loads("".join(self._reply.arguments.pop(block["id"], ())))}
+                if written := "".join(self._reply.arguments.pop(block["id"], ())):
+                    with suppress(ValueError):
+                        arguments = parse_arguments(written)
                 self._queue.hold(canonical(block["id"], block["name"], arguments))
             elif not self._reply.streamed:
                 self._say(block)

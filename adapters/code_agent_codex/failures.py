@@ -1,11 +1,9 @@
 """Codex's accounts of a failed model request, as our errors."""
 
-import json
 import re
-from contextlib import suppress
 
 from code_agent.errors import TaskError
-from code_agent.faults import model_fault
+from code_agent.faults import model_fault, server_words
 from code_agent_codex.settings import Json
 
 _STATUSES = {
@@ -26,10 +24,7 @@ def fault(error: Json) -> TaskError:
     message, info = error["message"], error.get("codexErrorInfo") or "other"
     if details := error.get("additionalDetails"):
         message = details if message.startswith("Reconnecting") else f"{message} {details}"
-    with suppress(
-        ValueError, LookupError, TypeError, RecursionError
-    ):  # a 400 comes as the server's whole body
-        message = str(json.loads(message)["error"]["message"])
+    message = server_words(message)  # a 400 comes as the server's whole body
     if isinstance(info, dict):
         detail = next(iter(info.values()), None)
         status = detail.get("httpStatusCode") if isinstance(detail, dict) else None

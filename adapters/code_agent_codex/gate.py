@@ -10,6 +10,7 @@ from typing import Any
 from code_agent.adapter import Host, Setup
 from code_agent.errors import TaskError
 from code_agent.permissions.calls import Call
+from code_agent.tools.names import dotted
 from code_agent_codex import lending, patcher, patches
 from code_agent_codex.settings import Json
 
@@ -219,8 +220,7 @@ class Gate:
             return [Call(call_id, "Bash", lending.bash_arguments(arguments), name)]
         if name in self.lent:
             return [Call(call_id, self._setup.tools[self.lent[name]].name, arguments, name)]
-        canonical = name.removeprefix("mcp__").replace("__", ".", 1) if name.startswith("mcp__") else name
-        return [Call(call_id, canonical, arguments, name)]
+        return [Call(call_id, dotted(name), arguments, name)]
 
 
 def _text(output: Any) -> str:

@@ -1,14 +1,13 @@
 """Runs the tool calls of each reply through the host."""
 
 import asyncio
-import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from code_agent.adapter import Host
+from code_agent.arguments import parse_arguments
 from code_agent.errors import unknown
 from code_agent.permissions.calls import Call
 from code_agent.tools.tool import Tool, ToolOutput
@@ -16,15 +15,6 @@ from code_agent_native.reply import Json
 from code_agent_native.vision import Viewer
 
 _INTERRUPTED = ToolOutput("Interrupted: this call did not run, or did not run to its end.", is_error=True)
-
-
-def _finite(number: str) -> float:
-    if not math.isfinite(value := float(number)):  # no server would take it back
-        raise ValueError(f"{number[:20]} is no finite number")
-    return value
-
-
-_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
 
 
 @dataclass(slots=True)
@@ -51,10 +41,8 @@ class Calls:
         name, text, problem = item["name"], item["arguments"].strip(), None
         mends: dict[str, str] = {}
         try:
-            arguments = _DECODER.decode(text or "{}")
-            if not isinstance(arguments, dict):
-                raise ValueError("it is another kind of value")
-        except (ValueError, RecursionError) as error:
+            arguments = parse_arguments(text)
+        except ValueError as error:
             arguments = {}
             problem = f"The arguments are not a JSON object ({error}). Call again. They began: {text[:200]}"
         mends["arguments"] = text if arguments else "{}"

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from code_agent import NativeAgent, create_agent
+from code_agent.events import event_json
 from code_agent_native import failures
 
 A = '{"file_path": "a.txt", "content": "{a}"}'
@@ -382,3 +383,24 @@ async def test_responses_a_failed_reply_is_still_billed(run):
     failed = response(status="failed", error={"code": "server_error", "message": "Oops"}, usage=usage)
     result, _ = await run(sse(failed), sse(response(message("done"), usage=usage)), model="gpt-5.5")
     assert (result.status, result.usage.input_tokens, result.usage.output_tokens) == ("completed", 14, 6)
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        (response(status="failed", error={"code": "bio_policy", "message": "No"}), "bad_request: "),
+        (response(status="failed", error={"code": "invalid_image", "message": "No"}), "bad_request: "),
+        (response(status="incomplete", incomplete_details={"reason": "max_messages"}), "max_messages"),
+    ],
+)
+async def test_responses_a_lasting_failure_is_not_retried(ending, said, run, server):
+    result, _ = await run(sse(ending), model="gpt-5.5")
+    assert said in str(result.error) and len(server.bodies) == 1
+
+
+@pytest.mark.parametrize("depth", [60, 300, 950])
+async def test_deeply_nested_arguments_end_no_task(depth, run, tmp_path):
+    nested = '{"file_path": "a.txt", "content": ' + "[" * depth + "]" * depth + "}"
+    result, events = await run(calling(fragment(nested, "Write", index=0, id="1"), STRICT[-1]), LAST)
+    assert (result.status, files(tmp_path)) == ("completed", {"b.txt": "b"})
+    assert all(event_json().dump_json(event) for event in events)

@@ -3,13 +3,15 @@
 import asyncio
 import json
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from code_agent import create_agent, testing
 from code_agent.errors import TaskError
-from code_agent_claude import process as claude_process
+from code_agent.faults import server_words
 from code_agent_claude import stream as claude
 from code_agent_codex import failures
 from code_agent_codex import stream as codex
@@ -103,6 +105,18 @@ def test_whatever_a_server_says_becomes_our_error(body):
     errors = [
         failures.fault({"message": body}),
         failures.long_wait(body),
-        claude.failure({"api_error_status": 400}, claude_process._message(body)),
+        claude.failure({"api_error_status": 400}, server_words(body)),
     ]
     assert all(isinstance(error, TaskError) and "request failed" in error.message for error in errors)
+
+
+@pytest.mark.parametrize(("adapter", "model"), [("claude", None), ("codex", "gpt-5.5")])
+async def test_deeply_nested_arguments_go_back_to_the_model(adapter, model, scripted_model, tmp_path):
+    async def keep(value: Any) -> str:
+        return "kept"
+
+    scripted_model.script(testing.call("keep", value=json.loads("[" * 100 + "]" * 100)), testing.say("ok"))
+    async with create_agent(adapter, model=model, custom_tools=[keep]) as agent:
+        result = await agent.prompt("Go", repo_path=tmp_path, permission_mode="permissive")
+    assert (result.text, [each.is_error for each in result.tool_calls]) == ("ok", [True])
+    assert "nested over" in scripted_model.ledger[-1].tool_results[0]
