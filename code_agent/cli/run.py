@@ -280,11 +280,13 @@ def read_prompt(args: argparse.Namespace) -> "Prompt":
 
 
 def _standard_input() -> str:
+    from code_agent.prompts import MAX_PROMPT
+
     try:
         with open(0, encoding="utf-8-sig", closefd=False) as file:
             if file.isatty():
                 note("Type the prompt, then Ctrl-D.")
-            return file.read()
+            return file.read(MAX_PROMPT + 1)  # enough to be refused; the input may have no end
     except UnicodeError as error:
         raise ConfigError("The prompt on standard input is not UTF-8; convert it first.") from error
     except OSError as error:
