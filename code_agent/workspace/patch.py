@@ -10,9 +10,6 @@ from code_agent.workspace.changes import ChangeKind, FileChange, Hunk
 from code_agent.workspace.disk import EXECUTABLE, FILE, SYMLINK, display
 from code_agent.workspace.objects import algorithm_of, object_id
 
-UNKNOWN = "f" * 64
-"""Stands for the id of what a merge will give. Zeros would mean no file."""
-
 _START = b"diff --git "
 _HEADER = re.compile(
     rb"diff --git (?P<names>.+)\n"
@@ -108,7 +105,7 @@ def check(part: Section) -> None:
     else:
         sound = (part.old_oid if part.old_path else part.new_oid) in _EMPTY
     # Without its `index` line, nothing would tell a later edit from the task's.
-    if not sound or (start and not part.new_oid) or modes - {FILE, EXECUTABLE, SYMLINK}:
+    if not sound or (start and not (part.new_oid and modes)) or modes - {FILE, EXECUTABLE, SYMLINK}:
         raise ValueError(f"its part for {display(part.new_path or part.old_path or b'')} is damaged")
 
 
@@ -117,12 +114,6 @@ def _holds_the_file(part: Section) -> bool:
     sign, oid = (b"\n-", part.old_oid) if part.old_path else (b"\n+", part.new_oid)
     lines = b"\n" + bytes(part.body).split(b"\n", 3)[-1].removesuffix(b"\n\\ No newline at end of file\n")
     return oid == object_id(algorithm_of(oid), lines.replace(sign, b"\n")[1:])
-
-
-def rebased(part: Section, oid: str) -> bytes:
-    """The section for another version of its file, in which git is to place the hunks."""
-    old, new = f"\nindex {part.old_oid}..{part.new_oid}", f"\nindex {oid}..{UNKNOWN[: len(oid)]}"
-    return bytes(part.whole).replace(old.encode(), new.encode(), 1)
 
 
 def placeholder(path: bytes, old_mode: bytes | None, new_mode: bytes | None) -> bytes:

@@ -105,7 +105,7 @@ def _draft(git: Git, parts: Sequence[Section], verb: Verb) -> None:
     for part in map(_swapped, rewound):
         assert part.new_path
         # An id of zeros stands for the result of a merge, which is not known beforehand.
-        known = replace(part, new_oid=None) if verb == "apply" else part
+        known = part if (part.new_oid or "").strip("0") else replace(part, new_oid=None)
         if _was_edited(drafts, known, git.algorithm):
             raise ConfigError(f"Cannot {verb} this patch: its part for {display(part.new_path)} is damaged.")
 
