@@ -193,9 +193,6 @@ class Conversation(RunHooks[None]):
                 item = request.item
                 item["call_id"] = self._history.free_id(item["call_id"])
             self._history.add(item)
-        for made in response.output:
-            if made.type == "function_call":
-                made.arguments = "{}"  # the Runner would parse them again, and fail on deeply nested ones
         await self._calls.run(self._requests)
 
     def _emit(self, event: Event) -> None:
