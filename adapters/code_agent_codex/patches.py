@@ -9,7 +9,8 @@ from code_agent_codex.settings import Json
 
 _HEADER = re.compile(r"\*\*\* (Add|Update|Delete) File: (.+)")
 _MOVE = "*** Move to: "
-_UNNAMEABLE = re.compile(r"[\0\ud800-\udfff]")
+_UNNAMEABLE = re.compile(r"[\0-\x1f\ud800-\udfff]")
+"""Codex drops a tab or a CR inside a path, and so would change another file than the one judged."""
 _GAP = "\n@@\n"
 """Stands between the hunks of one file, in `old_string` and `new_string`."""
 
@@ -91,7 +92,7 @@ def parse(patch: str) -> list[Section]:
     if not sections:
         raise ValueError("it names no file")
     if any(_UNNAMEABLE.search(each.path + (each.move_to or "")) for each in sections):
-        raise ValueError("it names a path with a NUL, or with bytes that are not UTF-8")
+        raise ValueError("it names a path with a control character, or with bytes that are not UTF-8")
     return sections
 
 

@@ -187,7 +187,7 @@ class Conversation(RunHooks[None]):
         return ModelInputData([], data.model_data.instructions)
 
     async def on_llm_end(self, context: object, agent: object, response: ModelResponse) -> None:
-        for item in cast(list[Json], response.to_input_items()):
+        for item in self._model.said:
             if item.get("type") == "function_call":
                 self._requests.append(request := self._calls.parse(item))
                 item = request.item

@@ -4,7 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import httpx2
 from agents import FunctionTool, Model, ModelResponse, ModelSettings, Tool, TResponseInputItem, Usage
@@ -45,6 +45,8 @@ class StreamingModel(Model):
         """What the next reply follows. As the Runner's input, every item would be examined at every step."""
         self.tools: list[FunctionTool] = []
         """What it is offered. The Runner would examine each of them at every step too."""
+        self.said: list[Json] = []
+        """The items of the last reply."""
         self.paused = False
         """Whether the server wants its last reply back, to go on with it."""
         self._host = host
@@ -74,7 +76,12 @@ class StreamingModel(Model):
         question = Question(system_instructions or "", self.history, self.tools)
         reply = await self._answer(question, self._host.emit)
         self.paused = reply.ending == "paused"
-        return ModelResponse(output=reply.items(), usage=Usage(requests=1), response_id=None)
+        response = ModelResponse(output=reply.items(), usage=Usage(requests=1), response_id=None)
+        self.said = cast(list[Json], response.to_input_items())
+        for item in response.output:
+            if item.type == "function_call":
+                item.arguments = "{}"  # the Runner parses them too, and fails on deeply nested ones
+        return response
 
     async def ask(self, instructions: str, items: Sequence[Json]) -> str:
         """One request with no tools, for its text. It is billed and retried, but emits no tokens."""

@@ -117,7 +117,7 @@ class Reply:
         calls = self.calls
         for call in calls:
             # Some servers send no id, or "call_0" again in each reply; the Runner skips or refuses those.
-            if not call.call_id or call.call_id in used_ids:
+            if not (call.call_id and call.call_id.isprintable()) or call.call_id in used_ids:
                 call.call_id = f"call_{token_hex(12)}"
             used_ids.add(call.call_id)
         if calls and self.ending == "length":

@@ -27,7 +27,15 @@ SECTIONS = [
 ]
 # With no slash, dot or tilde, every path stays in the test's folder.
 BLANKS = [*" \t\r\n\x0b\x0c\x1c\x85\xa0\u2028\u3000\ufeff\0\ud800", ""]
-PIECES = [*BLANKS, "+", "@@", '"', "*** End Patch", "*** Move to: secret", "*** Delete File: secret"]
+PIECES = [
+    *BLANKS,
+    *"+#?%:|\"'",
+    "%61",
+    "@@",
+    "*** End Patch",
+    "*** Move to: secret",
+    "*** Delete File: secret",
+]
 BODIES = st.lists(st.sampled_from(SECTIONS), min_size=1, max_size=2).map("\n".join)
 BLANK = texts(*BLANKS, most=2)
 
@@ -67,6 +75,7 @@ def apply(tmp_path_factory):
 
 @fuzz(250)
 @given(PATCHES)
+@example("*** Begin Patch\n*** Delete File: sec\tret\n*** End Patch")
 @example("*** Begin Patch\n*** Delete File:  secret\n*** End Patch")
 @example("*** Begin Patch\n*** Update File: b\n*** Move to: \tsecret\n@@\n-one\n+1\n*** End Patch")
 @example("*** Begin Patch\n*** Add File: c\0\n+new\n*** End Patch")

@@ -185,6 +185,7 @@ def test_junk_in_any_field_gives_a_sound_reply_or_a_failure(read, wire, error, s
         (chat, [STOP | {"usage": {"prompt_tokens": 1, "cached_tokens": "x"}}]),
         (chat, [fragment('{"a": 1e999}', "Write"), STOP]),
         (chat, [fragment('\xa0{"a": 1}', "Write"), STOP]),
+        (chat, [fragment("{}", "Write", id="\ud800"), STOP]),
         (messages, messages([], [1], [])),
         (messages, messages([], [], [1])),
         (gemini, [{"candidates": [{"content": {"parts": [{"text": 1}]}, "finishReason": "STOP"}]}]),

@@ -63,7 +63,7 @@ def test_the_rule_for_one_path_matches_it_and_no_neighbour(name):
 @given(st.lists(texts(*"a -=*$`'\"\\#;|(){}~!\n\té", most=4), max_size=4))
 def test_quoted_words_are_read_back_or_left_open(arguments):
     line = parse(shlex.join(["good", *arguments]))
-    if line.parsed:
+    if line.plain:
         [words] = line.commands
         assert all(read in (None, word) for read, word in zip(words, ["good", *arguments], strict=True))
 
