@@ -23,7 +23,7 @@ from code_agent import (
 )
 from code_agent.adapter import Overrides, Step, find_key
 from code_agent.errors import TaskError, unknown
-from code_agent.faults import MAX_RETRIES, model_fault
+from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES, model_fault
 from code_agent.permissions.calls import Call
 from code_agent.permissions.hooks import parse_hooks
 
@@ -130,14 +130,14 @@ class Chat:
                     if response.is_success:
                         return await self.read(response, message_id)
                     if (after := response.headers.get("retry-after", "")).isdigit():
-                        wait = min(int(after), 60)
+                        wait = int(after)
                     await response.aread()
                     error = model_fault(response.status_code, response.text)
             except httpx2.TransportError as cause:
                 error = model_fault(None, repr(cause))
             except TaskError as fault:
                 error = fault
-            if not error.retryable or attempt == MAX_RETRIES:
+            if not error.retryable or attempt == MAX_RETRIES or wait > LONGEST_PAUSE:
                 break
             self.host.retrying(error, message_id)
             await asyncio.sleep(wait)

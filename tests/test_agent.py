@@ -154,12 +154,12 @@ options = {"repo_path": "a", "on_event": lambda event: event.type == "token" and
 threading.Thread(target=agent.prompt_sync, args=["Wait."], kwargs=options, daemon=True).start()
 started.wait()
 time.sleep(0.2)
-if not os.fork():
+if not (child := os.fork()):
     signal.alarm(10)
     print(agent.prompt_sync("Go.", repo_path="b").text, flush=True)
     agent.close()
     os._exit(0)
-status = os.wait()[1]
+status = os.waitpid(child, 0)[1]
 agent.close()
 sys.exit(bool(status))
 """

@@ -30,7 +30,7 @@ def holdings():
     """What this process holds outside itself."""
     gc.collect()
     temporary = {path.name for path in Path(tempfile.gettempdir()).rglob("*")}
-    temporary.discard("seccomp")  # the sandbox's filter, written once for the process
+    temporary -= {"seccomp", "seccomp-unix"}  # the sandbox's filters, written once for the process
     return {"processes": children(), "descriptors": psutil.Process().num_fds(), "temporary files": temporary}
 
 
