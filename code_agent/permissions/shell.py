@@ -79,18 +79,23 @@ def _read(text: str, line: Line, depth: int) -> None:
     if (root := _tree(data, line.deadline)) is None:
         line.parsed = False
         return
-    line.parsed &= not (
-        root.has_error or misreadings.in_text(text, joined) or misreadings.in_blanks(root, data)
-    )
+    line.parsed &= not misreadings.in_text(root, text.encode(errors="replace"), data)
+    root, data = _with_ends(root, data, line.deadline)
+    line.parsed &= not (root.has_error or misreadings.in_blanks(root, data))
     late: dict[int, list[Node]] = {}
     for node in _walk(root):
         line.plain &= node.type in _PLAIN
         line.parsed &= not misreadings.in_node(node, data)
         if node.type == "redirected_statement":
-            line.parsed &= _note_late_words(node, late)
+            line.parsed &= _note_late_words(node, data, late)
         elif node.type == "command":
             parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-            _add(tuple(map(_word, parts + late.get(node.id, []))), line, depth)
+            parts += late.get(node.id, [])
+            while parts and misreadings.is_tail(parts[0], data):
+                del parts[0]
+                # What follows was read as arguments, even another assignment.
+                line.parsed &= not (parts and b"=" in (parts[0].text or b""))
+            _add(tuple(map(_word, parts)), line, depth)
         elif node.type in ("declaration_command", "unset_command"):
             line.commands.append((node.children[0].type, *map(_word, node.named_children)))
         elif node.type == "file_redirect":
@@ -112,6 +117,18 @@ def _tree(source: bytes, deadline: float) -> Node | None:
     return tree.root_node
 
 
+def _with_ends(root: Node, source: bytes, deadline: float) -> tuple[Node, bytes]:
+    """Put a `;` where the grammar missed the end of a command. Only its first miss can be trusted."""
+    while b"\n" in source and not root.has_error and time.thread_time() < deadline:
+        if not (ends := [end for node in _walk(root) if (end := misreadings.missed_end(node, source))]):
+            break
+        mended = source[: min(ends)] + b";" + source[min(ends) :]
+        if (tree := _tree(mended, deadline)) is None or tree.has_error:
+            break
+        root, source = tree, mended
+    return root, source
+
+
 def _walk(root: Node) -> Iterator[Node]:
     stack = [root]
     while stack:
@@ -119,11 +136,12 @@ def _walk(root: Node) -> Iterator[Node]:
         stack.extend(reversed(node.named_children))
 
 
-def _note_late_words(statement: Node, late: dict[int, list[Node]]) -> bool:
+def _note_late_words(statement: Node, source: bytes, late: dict[int, list[Node]]) -> bool:
     """The grammar hands the `push` of `git >log push` to the redirection. False if it cannot go back."""
     words: list[Node] = []
     for redirect in statement.children_by_field_name("redirect"):
-        words += redirect.children_by_field_name("destination")[1:]
+        rest = redirect.children_by_field_name("destination")[1:]
+        words += (word for word in rest if not misreadings.is_tail(word, source))
         words += redirect.children_by_field_name("argument")
     owner = statement.child_by_field_name("body")
     while owner and owner.type in ("list", "pipeline", "negated_command"):

@@ -114,6 +114,11 @@ PRELUDE += "command_not_found_handle() { echo other >&7; }\n"
 @example("x=1}\\& bad")
 @example("good <$\nbad")
 @example("good <\r\nbad")
+@example("good <<E |\nE\nbad\nE")
+@example("x=$a/$b.c y=1 bad")
+@example("x=$a/$b.c <<<$a/$b.c bad")
+@example("eval '#x \\\n bad'")
+@example('good "$(good #x \\\n bad)"')
 def test_bash_runs_nothing_in_a_damaged_line_that_the_parser_missed(tmp_path, text):
     line = parse(text)
     programs = {words[0] for words in line.commands + line.wrapped}
@@ -134,6 +139,28 @@ def test_a_line_that_would_take_minutes_counts_as_unparsed(piece, monkeypatch):
 def test_an_escaped_blank_inside_a_word_or_quotes_is_read():
     line = parse(r"""good a\ b 'c \ d' "e \ f" g\\ h""")
     assert (line.plain, line.commands) == (True, [("good", "a b", r"c \ d", r"e \ f", "g\\", "h")])
+
+
+@pytest.mark.parametrize(
+    ("text", "commands"),
+    [
+        ("grep '#include' \\\n  src", ["grep #include src"]),
+        ('git commit -m "Fix #12" \\\n  -m "## Why"', ["git commit -m Fix #12 -m ## Why"]),
+        ("tee a.c <<'E'\n#define X \\\n  1\nE\nmake", ["tee a.c", "make"]),
+        ("tee <<E | sed 's/a\nb/'\nx\nE", ["tee", "sed s/a\nb/"]),
+        ("log=$dir/$name.txt; make", ["make"]),
+        ("LOG=$dir/$name.txt make all", ["make all"]),
+        ("{ make; } > $dir/$name.txt", ["make"]),
+        ("ls | sort | head\nrm x && make", ["ls", "sort", "head", "rm x", "make"]),
+        (
+            "ls | sort | head  # ten\nls | sort | wc\nrm x > log",
+            ["ls", "sort", "head", "ls", "sort", "wc", "rm x"],
+        ),
+    ],
+)
+def test_ordinary_lines_next_to_a_misreading_are_read(text, commands):
+    line = parse(text)
+    assert (line.parsed, [" ".join(words) for words in line.commands]) == (True, commands)
 
 
 def test_the_longest_line_is_read_whole():
