@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import gc
+import gzip
 import json
 import logging
 import os
@@ -241,6 +242,25 @@ async def test_the_shipped_server(task, folder):
         assert crash.is_error and "code 3" in crash.text and "crashing on purpose" in crash.text
         assert int((await tools("test.pid")).text) != int(before)
         assert log.read_text().count("crashed") == 1
+
+
+@pytest.mark.parametrize(("padding", "cause"), [(0, "Unpacked"), (33 * 2**20, "more than 32 MB")])
+async def test_a_compressed_answer_counts_at_its_full_size(task, padding, cause):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            answer = {"jsonrpc": "2.0", "id": request["id"], "error": {"code": 1, "message": "Unpacked"}}
+            head = b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\nContent-Encoding: gzip\r\n\r\n"
+            with suppress(ConnectionError):
+                self.wfile.write(head + gzip.compress(json.dumps(answer).encode() + b" " * padding, 1))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            opening = task({"id": "web", "url": f"http://127.0.0.1:{server.server_port}/mcp"})
+            assert cause in await failure(opening)
+        finally:
+            server.shutdown()
 
 
 async def test_results_are_bounded_and_say_what_is_left_out(task):

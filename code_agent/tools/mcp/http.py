@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -103,20 +103,25 @@ class Http:
             self._lost("it refused a message")
         # `mcp` limits each event of a stream, but reads any other body whole.
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            response.stream = _Bounded(response.stream, self._lost)
+            response.stream = _Bounded(response, self._lost)
+            response.headers.pop("content-encoding", None)
 
 
 class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, stream: Any, lost: Callable[[str], None]) -> None:
-        self._stream, self._lost = stream, lost
+    """A response's body, decompressed, since that is what takes memory."""
+
+    def __init__(self, response: httpx2.Response, lost: Callable[[str], None]) -> None:
+        self._body = httpx2.Response(200, headers=response.headers, stream=response.stream)
+        self._lost = lost
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         room = MAX_MESSAGE_BYTES
-        async for chunk in self._stream:
-            if (room := room - len(chunk)) < 0:
-                self._lost(TOO_LARGE)
-                raise httpx2.ReadError(TOO_LARGE)
-            yield chunk
+        async with aclosing(self._body.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                if (room := room - len(chunk)) < 0:
+                    self._lost(TOO_LARGE)
+                    raise httpx2.ReadError(TOO_LARGE)
+                yield chunk
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._body.aclose()
