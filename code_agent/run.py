@@ -251,11 +251,12 @@ class Run:
             changes = await self._attempt(self.reporter.close(self.report)) or changes
         if changes.patch and (mirror := self.plan.mirror):
             changes = await asyncio.to_thread(mirror.homeward, changes, self.plan.policy.unreadable)
-        if changes.patch:
-            await self._attempt(self._report_shortfall(changes.patch))
         if changes.restore:
-            self.recorder.backend_patch(*changes.restore.for_session(self.plan.repo_path, changes.patch))
+            whole, folder = changes.restore.for_session(self.plan.repo_path, changes.patch)
+            await self._attempt(self._report_shortfall(whole))
+            self.recorder.backend_patch(whole, folder)
         elif changes.patch:
+            await self._attempt(self._report_shortfall(changes.patch))
             self.recorder.patch(changes.patch, None if self.worktree else self.plan.repo_path)
         await self._attempt(self.dialogue.save())
         await self._attempt(self.recorder.aclose())

@@ -58,6 +58,16 @@ async def test_a_route_beside_the_repo(run, agent, repo):
     assert await agent.sessions.undo(repo_path=repo) == []
 
 
+async def test_a_routes_file_that_is_too_large_for_a_patch_is_named(agent, repo, scripted_model, monkeypatch):
+    monkeypatch.setattr("code_agent.workspace.sizes.MAX_FILE_BYTES", 100)
+    scripted_model.script(write("/data/big.csv", "x" * 101), say("Done."))
+    backend = CompositeBackend(FilesystemBackend(), {"/data/": StateBackend()})
+    task = await agent.run("Go", repo_path=repo, backend=backend)
+    [warning] = [event async for event in task.stream if event.type == "error"]
+    assert (warning.code, (await task.wait()).status) == ("limit", "completed")
+    assert "lacks the content of data/big.csv" in warning.message
+
+
 async def test_the_hosts_links_do_not_change_a_verdict(run, repo):
     (repo / "open").symlink_to("closed")
     (repo / "shut").symlink_to("free")
