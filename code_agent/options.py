@@ -9,15 +9,13 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
     SecretStr,
     ValidationError,
 )
 from pydantic.alias_generators import to_camel
 
 from code_agent.errors import ConfigError, unknown
-from code_agent.section import Section
+from code_agent.section import NO_FLAG, Amount, Count, Section
 from code_agent.tools.mcp.spec import Mcp, Server
 
 if TYPE_CHECKING:
@@ -80,14 +78,6 @@ def _command(command: str) -> str:
     return command
 
 
-def _no_flag(number: object) -> object:
-    if isinstance(number, bool):  # it would count as 1
-        raise ValueError("it must be a number")
-    return number
-
-
-Count = Annotated[PositiveInt, BeforeValidator(_no_flag)]
-Amount = Annotated[PositiveFloat, BeforeValidator(_no_flag)]
 Folder = Annotated[Path, BeforeValidator(_named)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
 
@@ -148,7 +138,7 @@ class Options(Section):
     model: Annotated[Any, AfterValidator(_model)] = None
     reasoning: Reasoning | None = None
     profile: Profile | None = None
-    temperature: NonNegativeFloat | None = None
+    temperature: Annotated[NonNegativeFloat, NO_FLAG] | None = None
     max_output_tokens: Count | None = None
     system_prompt: str | Replace | None = None
 

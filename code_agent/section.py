@@ -1,7 +1,20 @@
 """What every group of options has in common."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveFloat, PositiveInt
 from pydantic.alias_generators import to_camel
+
+
+def _no_flag(number: object) -> object:
+    if isinstance(number, bool):  # it would count as 1
+        raise ValueError("it must be a number")
+    return number
+
+
+NO_FLAG = BeforeValidator(_no_flag)
+Count = Annotated[PositiveInt, NO_FLAG]
+Amount = Annotated[PositiveFloat, NO_FLAG]
 
 
 class Section(BaseModel):

@@ -1,5 +1,6 @@
 """Choosing an agent, merging options, and bad input."""
 
+import asyncio
 import codecs
 import logging
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from code_agent import ClaudeCodeAgent, CodexAgent, ConfigError, NativeAgent, create_agent
+from code_agent import ClaudeCodeAgent, CodexAgent, ConfigError, ModelApprover, NativeAgent, create_agent
 from code_agent.levels import merge
 from code_agent.options import parse_options
 from code_agent.testing import say
@@ -170,10 +171,27 @@ def test_a_vendor_override_beats_its_own_level_only():
     assert merged(adapter, {"permission_mode": "strict"}).permission_mode == "strict"
 
 
-@pytest.mark.parametrize("option", ["max_turns", "max_cost_usd", "timeout"])
+@pytest.mark.parametrize("option", ["max_turns", "max_cost_usd", "timeout", "temperature"])
 def test_true_is_not_a_number(option):
     with pytest.raises(ConfigError, match=f"{option} is not valid: it must be a number"):
         create_agent("native", **{option: True})
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda: create_agent("native", mcp={"servers": [{"id": "a", "command": "x", "timeout": True}]}),
+        lambda: create_agent("native", temporal={"attempts": True}),
+        lambda: create_agent("native", temporal={"heartbeat_timeout": True}),
+        lambda: create_agent("claude", vendor={"anthropic": {"max_turns": True}}),
+        lambda: create_agent("native", vendor={"native": {"compaction": {"threshold": True}}}),
+        lambda: ModelApprover(timeout=True),
+        lambda: asyncio.run(create_agent("native", store=None).sessions.list(limit=True)),
+    ],
+)
+def test_true_is_not_a_number_in_a_section_or_an_argument(attempt):
+    with pytest.raises(ConfigError, match="number"):
+        attempt()
 
 
 def test_making_agents_loads_no_vendor_package():

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from code_agent.adapter import Overrides
@@ -13,7 +13,7 @@ from code_agent.errors import ConfigError, unknown
 from code_agent.options import Mode
 from code_agent.permissions.calls import Allow, Call, Deny
 from code_agent.permissions.hooks import TOOL_EVENTS, parse_hooks
-from code_agent.section import Section
+from code_agent.section import NO_FLAG, Amount, Count, Section
 
 _WHERE = "vendor.anthropic"
 _MODES: dict[str, tuple[Mode, Literal["approver", "guard", "deny"]]] = {
@@ -56,12 +56,12 @@ _INSTEAD = {
 
 class _Thinking(Section):
     type: Literal["adaptive", "enabled", "disabled"]
-    budget_tokens: PositiveInt | None = None
+    budget_tokens: Count | None = None
     display: str | None = None
 
 
 class _TaskBudget(Section):
-    total: PositiveInt
+    total: Count
 
 
 class _Fields(Section):
@@ -74,9 +74,9 @@ class _Fields(Section):
     client_app: str | None = None
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     fallback_model: str | None = None
-    max_budget_usd: PositiveFloat | None = None
-    max_thinking_tokens: int | None = None
-    max_turns: PositiveInt | None = None
+    max_budget_usd: Amount | None = None
+    max_thinking_tokens: Annotated[int, NO_FLAG] | None = None
+    max_turns: Count | None = None
     stderr: Callable[[str], Any] | None = None
     task_budget: _TaskBudget | None = None
     thinking: _Thinking | None = None

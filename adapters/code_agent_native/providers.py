@@ -141,7 +141,7 @@ def register_provider(
         raise ConfigError(f'The provider "{name}" is built in; choose another name, or pass base_url.')
     if wire not in get_args(Wire):
         raise unknown("wire", wire, get_args(Wire))
-    if context_window is not None and context_window < 1:
+    if context_window is not None and (context_window is True or context_window < 1):
         raise ConfigError("A provider's context_window must be a positive number of tokens.")
     PROVIDERS[name] = Provider(
         name,

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, V
 
 from code_agent.errors import ConfigError, unknown
 from code_agent.options import Options
+from code_agent.section import NO_FLAG
 from code_agent_native.accounts import Account, beside, find_account
 from code_agent_native.image_stores import ImageStore
 from code_agent_native.providers import Route
@@ -31,7 +32,7 @@ _CONFIG = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True, 
 class Compaction(BaseModel):
     model_config = _CONFIG
 
-    threshold: Annotated[float, Field(gt=0, le=1)] = 0.8
+    threshold: Annotated[float, Field(gt=0, le=1), NO_FLAG] = 0.8
     keep_messages: Annotated[int, Field(ge=1, strict=True)] = 10
     model: _Model = None
 

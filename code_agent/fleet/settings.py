@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 from pydantic.alias_generators import to_snake
 
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.options import Key
-from code_agent.section import Section
+from code_agent.section import NO_FLAG, Count, Section
 
 TASK_QUEUE = "code-agent"
 
@@ -39,9 +39,9 @@ class Settings(Section):
     """A connected `temporalio.client.Client`, in place of all of the above but `task_queue`."""
     storage: Name | None = Field(default_factory=lambda: os.environ.get("CODE_AGENT_STORAGE") or None)
     """The fsspec URL of a folder for large payloads."""
-    heartbeat_timeout: Annotated[float, Field(ge=1, le=86_400)] = 30
+    heartbeat_timeout: Annotated[float, Field(ge=1, le=86_400), NO_FLAG] = 30
     """Seconds of silence after which a worker, or a caller that owes an approval, counts as gone."""
-    attempts: PositiveInt = 5
+    attempts: Count = 5
     """How many workers may fail at one task. One that drains has not failed."""
 
 

@@ -30,7 +30,7 @@ class Worker:
         """`temporal` is as for `create_agent`. On a drain, running tasks get `grace` seconds to finish."""
         if type(concurrency) is not int or concurrency < 1:
             raise ConfigError("The option concurrency must be a whole number from 1.")
-        if not (isinstance(grace, int | float) and 0 <= grace < 1e9):
+        if isinstance(grace, bool) or not (isinstance(grace, int | float) and 0 <= grace < 1e9):
             raise ConfigError("The option grace must be a number of seconds, 0 or more.")
         self.settings = parse_settings(temporal)
         self.ceiling = ceiling or Ceiling()

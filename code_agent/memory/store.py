@@ -50,7 +50,7 @@ class Memory:
     async def search(self, query: str, type: NoteType | None = None, limit: int = 10) -> builtins.list[Note]:
         """The best matches first. The query is plain text, in any script; an empty one gives the newest."""
         _check(type)
-        if not isinstance(query, str) or not isinstance(limit, int) or limit < 1:
+        if not isinstance(query, str) or not isinstance(limit, int) or limit is True or limit < 1:
             raise ConfigError("A search needs text as its query, and a limit from 1.")
         return await self._ask("search", query, type, limit) or []
 
@@ -65,7 +65,7 @@ class Memory:
 
     async def organise(self, stale_after: float = STALE_AFTER) -> Organised:
         """Merge duplicates, and set aside the project and reference notes that are older, in seconds."""
-        if not isinstance(stale_after, int | float) or not stale_after >= 0:
+        if isinstance(stale_after, bool) or not isinstance(stale_after, int | float) or not stale_after >= 0:
             raise ConfigError("stale_after must be a number of seconds, from 0.")
         return await self._ask("organise", time.time() - stale_after) or Organised([], [])
 

@@ -38,7 +38,7 @@ class ModelApprover:
         """
         if fallback is not None and not callable(fallback):
             raise ConfigError("The fallback must be a function that takes the request, like on_approval.")
-        if not isinstance(timeout, int | float) or not timeout > 0:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
             raise ConfigError("The approver's timeout must be a number of seconds above 0.")
         if isinstance(judge, Agent) and options:
             raise ConfigError(f"Give {', '.join(options)} to the agent, or name an adapter in its place.")

@@ -46,7 +46,7 @@ class Sessions:
 
     async def list(self, repo_path: Folder | None = None, limit: int | None = None) -> list[Session]:
         """The sessions, of one folder or of all, the most recently used first."""
-        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+        if limit is not None and not (type(limit) is int and limit >= 0):
             raise ConfigError(f"limit is {limit!r}; give a whole number, 0 or more.")
         if self.store is None:
             return []

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, PositiveFloat, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from code_agent.config_file import read_config
-from code_agent.section import Section
+from code_agent.section import Amount, Section
 
 WORKSPACE = "${workspaceFolder}"
 """Stands for the task's workspace in `command`, `args`, `env` and `cwd`."""
@@ -38,9 +38,9 @@ class Server(Section):
     cwd: Path | None = None
     """By default this program's folder: in the untrusted repo, `npx` or `python -m` would run its code."""
     optional: bool = False
-    timeout: PositiveFloat = 300
+    timeout: Amount = 300
     """Seconds for each call."""
-    startup_timeout: PositiveFloat = 60
+    startup_timeout: Amount = 60
 
     @model_validator(mode="before")
     @classmethod
