@@ -201,3 +201,14 @@ def test_making_agents_loads_no_vendor_package():
         "print(*{'claude_agent_sdk', 'agents', 'openai', 'mcp', 'genai_prices', 'rich'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program]) == b"\n"
+
+
+def test_a_programs_first_run_starts_no_process_if_it_is_refused(scripted_model):
+    program = """
+import code_agent, psutil
+try:
+    code_agent.create_agent("native").prompt_sync("")
+except code_agent.ConfigError as error:
+    print("prompt is empty" in str(error), psutil.Process().children())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True []\n"

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -98,10 +99,14 @@ class Policy:
         self.borrowed: Sequence[Path] = ()
         """The user's folders that the copy reads from."""
         self._stores = tuple(f"{store}/" for store in self.stores)
-        closed = not virtual and (mode != "permissive" or self.path_denials)
-        self._temporary = f"{processes.temp_root()}/" if closed else None
         self._origins = tuple(folders)
         self._hiding = [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
+        self._closes_temporary = not virtual and (mode != "permissive" or self.path_denials)
+
+    @cached_property
+    def _temporary(self) -> str | None:
+        """Not made earlier: that starts a process, and the run may yet be refused."""
+        return f"{processes.temp_root()}/" if self._closes_temporary else None
 
     def isolate(self, root: Path) -> None:
         """Move the workspace to the same path below `root`. What is forbidden is then so in both places."""
