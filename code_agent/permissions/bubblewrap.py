@@ -4,7 +4,9 @@ import errno
 import os
 import platform
 import struct
+import subprocess
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from code_agent.permissions import landlock
@@ -33,13 +35,21 @@ def wrapper(bwrap: str, confinement: Confinement, *, user_namespace: bool, own_s
         launcher += [f"{name}={value}" for name, value in confinement.env.items()]
     else:
         words += [word for name, value in confinement.env.items() for word in ("--setenv", name, value)]
-    if len(words) + len(launcher) > _MAX_WORDS:
+    last = launcher or _with_sigpipe()
+    if len(words) + len(last) > _MAX_WORDS:
         raise OSError(TOO_MANY)
     if confinement.writable is None:
-        return [*words, "--"]
+        return [*words, "--", *last]
     words += ["--unshare-ipc", *([] if confinement.network else ["--unshare-net"]), "--seccomp", "9", "--"]
     seccomp = _filter_file(confinement.hidden, unix=bool(launcher))
-    return ["/bin/sh", "-c", 'exec "$@" 9<"$0"', str(seccomp), *words, *launcher]
+    return ["/bin/sh", "-c", 'exec "$@" 9<"$0"', str(seccomp), *words, *last]
+
+
+@cache
+def _with_sigpipe() -> list[str]:
+    """Codex's bubblewrap leaves SIGPIPE ignored, so that a loop piped into `head` would never end."""
+    words = ["/usr/bin/env", "--default-signal=PIPE"]  # BusyBox's has no such option
+    return [] if subprocess.run([*words, "/bin/sh", "-c", ":"], capture_output=True).returncode else words
 
 
 def _powers(confinement: Confinement) -> list[str]:

@@ -159,3 +159,12 @@ def test_the_launcher_leaves_no_trace_in_the_command(box):
 
 def test_a_file_can_be_linked_into_another_folder(box):
     assert run(box, "sh", "-c", f"cd {box.writable[0]}; mkdir a; touch f; ln f a/f").returncode == 0
+
+
+@pytest.mark.parametrize("writes_anywhere", [False, True])
+def test_a_closed_pipe_ends_its_writer_without_the_launcher_too(
+    box, new_machine, monkeypatch, writes_anywhere
+):
+    monkeypatch.setattr(landlock, "worth_trying", lambda: False)
+    done = run(replace(box, writable=None) if writes_anywhere else box, "sh", "-c", "yes | head -1")
+    assert (done.stdout, done.stderr) == (b"y\n", b"")
