@@ -16,6 +16,7 @@ _STORES = """
 .config/gcloud .config/gh .config/git/credentials .config/code-agent .local/share/keyrings Library/Keychains
 .claude .claude.json .claude/.credentials.json .codex .codex/auth.json
 """.split()  # noqa: SIM905
+_TOPS = {name.partition("/")[0] for name in _STORES}
 _MOVED_STORES = """
 CLAUDE_CONFIG_DIR CODEX_HOME CODE_AGENT_CONFIG AWS_SHARED_CREDENTIALS_FILE GOOGLE_APPLICATION_CREDENTIALS
 KUBECONFIG GNUPGHOME GH_CONFIG_DIR CLOUDSDK_CONFIG
@@ -38,11 +39,16 @@ MIN_KEY_LENGTH = 12
 
 def credential_stores(folders: Sequence[Path], more: Sequence[Path] = ()) -> list[Path]:
     """The well-known places of secrets, but for one that the caller put a workspace in."""
-    home = Path.home()
-    places = [*(home / name for name in _STORES), state_folder(), *more]
-    places += [Path(moved) for name in _MOVED_STORES if (moved := os.environ.get(name))]
-    real = dict.fromkeys(Path(os.path.realpath(place)) for place in places)
-    return [place for place in real if not any(folder.is_relative_to(place) for folder in folders)]
+    home = os.path.join(os.path.realpath(Path.home()), "")
+    # Each task's start waits for this, and only what exists can be a link.
+    there = {top for top in _TOPS if os.path.lexists(home + top)}
+    real = [
+        os.path.realpath(home + name) if name.partition("/")[0] in there else home + name for name in _STORES
+    ]
+    moved = [Path(place) for name in _MOVED_STORES if (place := os.environ.get(name))]
+    real += (os.path.realpath(place) for place in (state_folder(), *more, *moved))
+    holding = {str(each) for folder in folders for each in (folder, *folder.parents)}
+    return [Path(place) for place in dict.fromkeys(real) if place not in holding]
 
 
 def inherited_variables(host: Mapping[str, str], *, secrets: bool, keys: Sequence[str]) -> dict[str, str]:
