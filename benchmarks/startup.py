@@ -42,7 +42,7 @@ async def imports(bench: Bench) -> AsyncIterator[Row]:
     no_sdk = f"loaded = {_SDKS} & set(sys.modules); assert not loaded, loaded"
     classes = ("ClaudeCodeAgent", "CodexAgent", "NativeAgent")
     sides = [partial(timed, making.format(name), no_sdk) for name in classes]
-    peer, *own = await bench.interleave(5, partial(timed, "import openai_codex"), *sides, warm_up=False)
+    peer, *own = await bench.interleave(15, partial(timed, "import openai_codex"), *sides, warm_up=False)
     for adapter, samples in zip(ADAPTERS, own, strict=True):
         label = f"{adapter}: import and make an agent"
         yield Row(label, "ms", samples, "`import openai_codex`", peer, 1 / 4, headline=adapter == "codex")
