@@ -147,7 +147,8 @@ async def test_drains_use_no_attempt_and_limits_carry_over(fleet, scripted_model
             tokens = await start(
                 "Tokens", *replies, max_total_tokens=(one.input_tokens + one.output_tokens) * 3 // 2
             )
-            cost = await start("Cost", *replies, max_cost_usd=one.cost_usd * 1.5)
+            # Scripted costs grow with each request. This lies above any one of these ten, and below any two.
+            cost = await start("Cost", *replies, max_cost_usd=one.cost_usd * 2.2)
             time = await start("Time", call("wait"), [stall(3), say("Never.")], timeout=6)
             for _ in range(4):
                 await waiting.get()
