@@ -29,15 +29,21 @@ class Limits:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The clocks run inside this block."""
-        if seconds := self._options.timeout:
-            error = TaskError("timeout", f"The task ran for its whole timeout of {seconds:g} s. {_NEXT}")
-            self._deadline = asyncio.get_running_loop().call_later(seconds, self._stop, error)
+        self.set_deadline(0)
         self._check_silence()
         try:
             yield
         finally:
             for timer in filter(None, (self._deadline, self._watch)):
                 timer.cancel()
+
+    def set_deadline(self, elapsed: float) -> None:
+        """Inside `running`: stop the task at its timeout, of which so many seconds are gone."""
+        if self._deadline:
+            self._deadline.cancel()
+        if seconds := self._options.timeout:
+            error = TaskError("timeout", f"The task ran for its whole timeout of {seconds:g} s. {_NEXT}")
+            self._deadline = asyncio.get_running_loop().call_later(seconds - elapsed, self._stop, error)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from code_agent.dialogue import _CARRY_ON, Dialogue
@@ -149,12 +148,9 @@ class _Resuming(Dialogue):
         await run.restore()
         if run._lost:
             raise run._lost
-        with ExitStack() as timers:
-            if run._before and (seconds := run.plan.options.timeout):
-                error = TaskError("timeout", f"The task ran for its whole timeout of {seconds:g} s. {_NEXT}")
-                timer = asyncio.get_running_loop().call_later(seconds - run.seconds, run.stop, error)
-                timers.callback(timer.cancel)
-            await super().have()
+        if run._before:  # only now, so that the earlier work is restored even if no time is left
+            run.limits.set_deadline(run.seconds)
+        await super().have()
 
 
 class _Steps(Reporter):
