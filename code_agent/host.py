@@ -176,7 +176,9 @@ class TaskHost:
     def rejected(self, call: Call, message: str) -> None:
         if call.id in self._ended or self._closed:
             return
-        entry = self._open.get(call.id) or self._begin(_encodable(call))
+        entry = self._open.get(call.id) or self._begin(
+            replace(call, input={}) if too_deep(call.input) else _encodable(call)
+        )
         # A tool that the policy switches off is not offered, so the vendor refuses it before the gate can.
         if denial := self._run.plan.policy.switched_off(call.name):
             self._deny(entry, call, Refusal(denial))
@@ -381,8 +383,6 @@ class TaskHost:
 
 def _encodable(call: Call) -> Call:
     """JSON can spell half of a surrogate pair, which no file, event or request can hold."""
-    if too_deep(call.input):
-        return replace(call, input={})
     try:
         to_json(dict(call.input), serialize_unknown=True)
     except PydanticSerializationError:
