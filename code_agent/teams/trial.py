@@ -15,7 +15,7 @@ from code_agent import processes
 from code_agent.errors import ConflictError, TaskError
 from code_agent.tools.builtin.declare import readable
 from code_agent.workspace.disk import SYMLINK, Disk, display
-from code_agent.workspace.objects import object_id
+from code_agent.workspace.objects import algorithm_of, object_id
 from code_agent.workspace.patch import Section, sections
 from code_agent.workspace.shortfall import require_whole
 from code_agent.workspace.undo import apply
@@ -75,7 +75,7 @@ def _stage(root: Path, draft: Path, patch: bytes) -> tuple[dict[bytes, bytes], b
     for part in parts:
         pieces.append(bytes(part.whole))
         if part.old_path and part.old_oid and _edits_lines(part):
-            now = object_id("sha256" if len(part.old_oid) == 64 else "sha1", before[part.old_path])
+            now = object_id(algorithm_of(part.old_oid), before[part.old_path])
             if now != part.old_oid:
                 # `apply` insists on the version that this line names; git then places the hunks.
                 # Zeros say that the result is not known.

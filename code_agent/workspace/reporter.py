@@ -26,8 +26,7 @@ class Reporter:
         self._wanted = asyncio.Event()
         self._baseline = asyncio.create_task(self._take_baseline())
         self._steps: set[asyncio.Task[None]] = set()
-        self.written = False
-        """Whether the task has made a call that can write."""
+        self._written = False
         self.behind = False
         """Whether something may have written since the last step, such as a background command."""
 
@@ -46,7 +45,7 @@ class Reporter:
         """Wait until a write can be told from what came before it. `paths` are a file tool's targets."""
         await self.ready()
         self._baseline.result()
-        self.written = True
+        self._written = True
         if paths:
             await self._tracker.watch(paths)
 
@@ -59,7 +58,7 @@ class Reporter:
 
     async def so_far(self) -> Changes:
         """The net change of a task that goes on."""
-        return await self._tracker.finish() if self.written else Changes()
+        return await self._tracker.finish() if self._written else Changes()
 
     async def hand_over(self) -> None:
         """Leave what `so_far` last gave out of the net change."""
@@ -69,7 +68,7 @@ class Reporter:
     async def close(self, emit: Callable[[Event], None]) -> Changes:
         """The net change. A task that never wrote does not wait for a baseline that is still being taken."""
         try:
-            if not self.written and (
+            if not self._written and (
                 not self._baseline.done() or self._baseline.cancelled() or self._baseline.exception()
             ):
                 return Changes()
