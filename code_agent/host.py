@@ -292,7 +292,7 @@ class TaskHost:
         call, notes = entry.call, []
         if call.name == "Bash" and entry.reach and run.plan.policy.runs_here(call.input):
             if not call.input.get("run_in_background"):
-                run.sandbox.leave(self._key(call))
+                notes.append(await asyncio.to_thread(run.sandbox.leave, self._key(call)))
             notes.append(run.sandbox.explain(entry.reach, output.text))
         if entry.reach:
             try:

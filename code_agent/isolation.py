@@ -110,7 +110,7 @@ async def run_check(run: "Run") -> Check:
         milliseconds = max(1, round(min(options.check_timeout, 1e9) * 1000))
         output = await Bash.run({"command": options.check, "timeout": milliseconds}, context)
     finally:
-        sandbox.close()
+        await asyncio.to_thread(sandbox.close)
         if sandbox.unconfined:
             await asyncio.to_thread(processes.kill_strays, run.site.marker)
     timed_out = output.is_error and output.text.endswith(_FOR_THE_MODEL)

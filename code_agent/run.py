@@ -246,7 +246,8 @@ class Run:
         if self.site:
             if self.sandbox.unconfined:
                 await self._attempt(asyncio.to_thread(processes.kill_strays, self.site.marker))
-            self.sandbox.close()
+            if note := await self._attempt(asyncio.to_thread(self.sandbox.close)):
+                self.warn(TaskError("bad_request", note))
         if self.reporter:
             changes = await self._attempt(self.reporter.close(self.report)) or changes
         if changes.patch and (mirror := self.plan.mirror):

@@ -11,8 +11,8 @@ from code_agent.fleet.request import CALLBACKS
 from code_agent.levels import Merged
 from code_agent.options import Options
 from code_agent.permissions.calls import WEB
+from code_agent.permissions.planting import RUNS_LATER
 from code_agent.permissions.policy import Policy
-from code_agent.permissions.protected import RUNS_LATER
 from code_agent.permissions.rules import parse_rule
 
 # Each option is in one class, or in NOT_ON_A_FLEET. One that is in none is refused.

@@ -23,7 +23,8 @@ from code_agent.permissions.calls import (
     path_arguments,
     real_path,
 )
-from code_agent.permissions.protected import RUNS_LATER, credential_stores
+from code_agent.permissions.planting import runs_later
+from code_agent.permissions.protected import credential_stores
 from code_agent.permissions.rules import CommandPattern, Rule, exact_rule, parse_rule
 
 if TYPE_CHECKING:
@@ -253,11 +254,7 @@ class Policy:
         return not any(_within(path, each) for each in own if str(each).startswith(self._temporary))
 
     def _guarded(self, real: str, names: set[str]) -> str | None:
-        for name in RUNS_LATER:
-            places = (self.real(str(each / name), "write") for each in self.folders)
-            if name in names or any(_within(real, place) for place in places):
-                return name
-        return None
+        return runs_later(real, names, self.folders, lambda path: self.real(path, "write"))
 
     def _command(self, arguments: Mapping[str, Any]) -> Verdict:
         text, leaves = arguments["command"], bool(arguments.get(ESCALATE))

@@ -7,9 +7,6 @@ from pathlib import Path
 
 from code_agent.programs import state_folder
 
-RUNS_LATER = (".claude", ".codex", ".mcp.json")
-"""Names whose content a vendor's own tool would run later, outside the sandbox."""
-
 _STORES = """
 .ssh .aws .azure .gnupg .kube .netrc .git-credentials .pgpass .pypirc .npmrc .vault-token .password-store
 .docker/config.json .cargo/credentials.toml .terraform.d/credentials.tfrc.json .cache/huggingface/token

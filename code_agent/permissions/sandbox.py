@@ -14,18 +14,14 @@ from code_agent.permissions import caches
 from code_agent.permissions.confinement import TOO_MANY, Confinement
 from code_agent.permissions.finder import Finder
 from code_agent.permissions.machine import Wrap
-from code_agent.permissions.placeholders import Placeholders
+from code_agent.permissions.planting import Planting
 from code_agent.permissions.policy import Policy, Reach
-from code_agent.permissions.protected import RUNS_LATER
 from code_agent.permissions.repository import Repository, StandIns, find_repository
 from code_agent.permissions.rules import Rule
 
 MAX_MASKS = 1000
 """The most paths that one command can have masked; bubblewrap's time grows with their square."""
 
-_PROTECTED = (".git", *RUNS_LATER)
-_INSTALLED = ("/node_modules/", "/site-packages/")
-"""Published packages often hold a stray `.claude` or `.git`, which must not stop a reinstall."""
 _STOPPED = re.compile(
     r"read-only file system|permission denied|operation not permitted|device or resource busy|EROFS|EACCES"
     r"|network is unreachable|could not resolve|name resolution|ENOTFOUND|EAI_AGAIN|ENETUNREACH"
@@ -70,11 +66,10 @@ class Sandbox:
             lambda path: any(matches(path) for _, matches in self._denied),
             lambda folder: any(matches.reaches(folder) for _, matches in self._denied),
         )
-        self._nested: list[Path] | None = None
         self._furnished = False
         dotfile = re.escape(os.path.join(env.get("HOME", "/"), "."))
         self._own_files = re.compile(rf"(?im)^(?=.*read-only file system).*{dotfile}")
-        self._placeholders = Placeholders()
+        self._planting = Planting(scratch.parent)
         self._stand_ins = StandIns(scratch.parent)
         self._one_at_a_time = threading.Lock()
 
@@ -91,11 +86,10 @@ class Sandbox:
         if wrap is None:
             variables = [f"{name}={value}" for name, value in self._loader.items()]
             return ("/usr/bin/env", *variables) if variables else ()
-        self._placeholders.begin(call_id)
         try:
             with self._one_at_a_time:
                 repository = find_repository(self._policy.folders[0])
-                confinement = self._describe(reach, repository)
+                confinement = self._describe(call_id, reach, repository)
                 if repository and self.confines(reach) and sys.platform == "linux":
                     confinement = self._for_git(confinement, repository, reach, wrap)
                 return tuple(wrap(confinement))
@@ -103,13 +97,13 @@ class Sandbox:
             self.leave(call_id)
             raise
 
-    def leave(self, call_id: str | None = None) -> None:
-        """Note the end of one command, or of all. It does not wait for `enter`."""
-        self._placeholders.end(call_id)
+    def leave(self, call_id: str | None = None) -> str:
+        """Note the end of one command, or of all. Returns what the model must be told."""
+        return self._planting.after(call_id)
 
-    def close(self) -> None:
-        """Note the end of the task. An `enter` that is still under way leaves nothing behind."""
-        self._placeholders.close()
+    def close(self) -> str:
+        """Note the end of the task. Returns what the caller must be told."""
+        return self._planting.close()
 
     def terms(self) -> str:
         """What the model should know about its commands."""
@@ -141,22 +135,22 @@ class Sandbox:
         return " ".join(filter(None, ["The sandbox may have stopped this command.", terms, denials, *hints]))
 
     def _for_git(self, plain: Confinement, repository: Repository, reach: Reach, wrap: Wrap) -> Confinement:
-        held = [path for path in self._placeholders.held() if path in plain.readonly]
+        held = [path for path in self._planting.held() if path in plain.readonly]
         copies = self._stand_ins.exclude(repository, [*held, *plain.unreadable])
         if reach != "git":  # a command that may commit needs the real index
             closed = replace(plain, network=False)
             copies |= self._stand_ins.index(repository, plain.unreadable, lambda: wrap(closed))
         return replace(plain, stand_ins=copies)
 
-    def _describe(self, reach: Reach, repository: Repository | None) -> Confinement:
+    def _describe(self, call_id: str, reach: Reach, repository: Repository | None) -> Confinement:
         policy, env = self._policy, dict(self._loader)
         writable: list[Path] | None = None
-        readonly: list[Path] = []
         unreadable: list[Path] = []
         history = repository.folders if repository else []
         if self.confines(reach):
             writable = _outermost(policy.folders) if policy.mode == "auto" else []
-            readonly = self._protected(writable)
+        readonly = self._planting.before(call_id, writable or [], self._write_denied(writable))
+        if writable is not None:
             if reach == "git" and repository:
                 writable = _outermost([*writable, *history])
                 readonly = [*(path for path in readonly if path not in history), *repository.programs()]
@@ -165,7 +159,7 @@ class Sandbox:
             unreadable += policy.stores
             moved = caches.variables(self._scratch, network=policy.network)
             env |= {name: value for name, value in moved.items() if name not in self._given}
-        for rule, paths in self._denials(writable):
+        for rule, paths in self._denials():
             (unreadable if rule.covers("Read") else readonly).extend(paths)
         unreadable = _outermost(_existing(unreadable))
         readonly = _outermost(_existing(readonly), besides=unreadable)
@@ -193,25 +187,15 @@ class Sandbox:
             env=env,
         )
 
-    def _protected(self, writable: Sequence[Path]) -> list[Path]:
-        if self._nested is None:  # once: only what was there before the task holds anything to lose
-            names = tuple(f"/{name}{end}" for name in _PROTECTED for end in ("", "/"))
-            finder = Finder(lambda path: path.endswith(names), lambda folder: not folder.endswith(_INSTALLED))
-            found = finder.find(writable)
-            self._nested = [path for path in found if path.name in _PROTECTED]
-        for folder in writable:
-            for name in RUNS_LATER:
-                self._placeholders.hold(folder / name)
-        return [*self._nested, *(folder / name for folder in writable for name in _PROTECTED)]
+    def _write_denied(self, writable: Sequence[Path] | None) -> list[Path]:
+        """The paths that a rule names outright and that a command could otherwise create."""
+        folders = self._policy.folders if writable is None else writable
+        named = (path for rule, each in self._denied if not rule.covers("Read") for path in each.literals)
+        return [path for path in named if any(folder in path.parents for folder in folders)]
 
-    def _denials(self, writable: Sequence[Path] | None) -> Iterable[tuple[Rule, list[Path]]]:
+    def _denials(self) -> Iterable[tuple[Rule, list[Path]]]:
         found = self._finder.find(Path(root) for _, matches in self._denied for root, _ in matches.roots)
         for rule, matches in self._denied:
-            if not rule.covers("Read"):
-                open_folders = self._policy.folders if writable is None else writable
-                for path in matches.literals:
-                    if any(folder in path.parents for folder in open_folders):
-                        self._placeholders.hold(path)
             chosen = [
                 p for p in found if matches(f"{p}/" if p.is_dir() else str(p)) or not os.access(p, os.R_OK)
             ]

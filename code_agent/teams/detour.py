@@ -142,8 +142,8 @@ class Detour:
         away, self.mirror = self._away, None
         self._home.take(self._run)
         self._home.sandbox.unconfined |= away.sandbox.unconfined
-        away.sandbox.close()
         try:
+            await asyncio.to_thread(away.sandbox.close)
             if away.reporter:
                 await away.reporter.close(lambda _: None)
         finally:
