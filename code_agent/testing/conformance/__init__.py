@@ -14,6 +14,7 @@ import pytest
 
 pytest.register_assert_rewrite("code_agent.testing.conformance")
 
+from code_agent.testing.conformance.accounts import TestAccounts
 from code_agent.testing.conformance.approvals import TestApprovals, TestHooks
 from code_agent.testing.conformance.differences import TestDifferences
 from code_agent.testing.conformance.diffs import TestDiffs
@@ -24,15 +25,20 @@ from code_agent.testing.conformance.matrix import TestMatrix
 from code_agent.testing.conformance.mcp import TestMcp
 from code_agent.testing.conformance.memory import TestMemory, TestModelApprover
 from code_agent.testing.conformance.output import TestOutput
+from code_agent.testing.conformance.planting import TestPlanting
 from code_agent.testing.conformance.protection import TestProtection
 from code_agent.testing.conformance.rigging import rig
+from code_agent.testing.conformance.rules import TestRules
+from code_agent.testing.conformance.secrets import TestSecrets
 from code_agent.testing.conformance.sessions import TestSessions
 from code_agent.testing.conformance.subagents import TestSubAgents
 from code_agent.testing.conformance.tasks import TestTasks
 from code_agent.testing.conformance.teams import TestTeams
 from code_agent.testing.conformance.tools import TestTools
+from code_agent.testing.conformance.undo import TestUndo
 
 __all__ = [
+    "TestAccounts",
     "TestApprovals",
     "TestDifferences",
     "TestDiffs",
@@ -46,11 +52,15 @@ __all__ = [
     "TestMemory",
     "TestModelApprover",
     "TestOutput",
+    "TestPlanting",
     "TestProtection",
+    "TestRules",
+    "TestSecrets",
     "TestSessions",
     "TestSubAgents",
     "TestTasks",
     "TestTeams",
     "TestTools",
+    "TestUndo",
     "rig",
 ]
