@@ -6,9 +6,11 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from code_agent.permissions.confinement import Confinement
+from code_agent.permissions.machine import Wrap
 from code_agent.programs import find_program
 
 _MARK_UNCHANGED = """
@@ -63,6 +65,16 @@ class StandIns:
         """Where the copies go. No command may be able to write there."""
         self._copies: dict[bytes, Path] = {}
         self._index: tuple[object, dict[Path, Path]] = None, {}
+
+    def confine(
+        self, plain: Confinement, repository: Repository, wrap: Wrap, *, commits: bool
+    ) -> Confinement:
+        """The same confinement, with the copies."""
+        copies = self.exclude(repository, plain.unreadable)
+        if not commits:  # a command that may commit needs the real index
+            closed = replace(plain, network=False)
+            copies |= self.index(repository, plain.unreadable, lambda: wrap(closed))
+        return replace(plain, stand_ins=copies)
 
     def exclude(self, repository: Repository, masked: Sequence[Path]) -> dict[Path, Path]:
         """An exclude list that also has these paths."""

@@ -6,7 +6,6 @@ import re
 import sys
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from code_agent import processes
@@ -30,10 +29,6 @@ _STOPPED = re.compile(
     re.I,
 )
 _HINTS = {
-    re.compile(r"not (an )?empty|files that could conflict", re.I): (
-        "While a command runs in the sandbox, empty read-only folders hold the names .claude, .codex and "
-        ".mcp.json. If a tool needs an empty folder, run it in a new one and move the files."
-    ),
     re.compile(r"AF_UNIX|listen EPERM|multiprocessing/(connection|managers)"): (
         "In the sandbox, a command can reach no Unix socket but its own, and before Linux 7.1 not even those."
     ),
@@ -91,7 +86,9 @@ class Sandbox:
                 repository = find_repository(self._policy.folders[0])
                 confinement = self._describe(call_id, reach, repository)
                 if repository and self.confines(reach) and sys.platform == "linux":
-                    confinement = self._for_git(confinement, repository, reach, wrap)
+                    confinement = self._stand_ins.confine(
+                        confinement, repository, wrap, commits=reach == "git"
+                    )
                 return tuple(wrap(confinement))
         except Exception:
             self.leave(call_id)
@@ -133,14 +130,6 @@ class Sandbox:
         denials = f"These paths stay closed whatever you ask for: {rules}." if rules else ""
         terms = self.terms() if self.confines(reach) else ""
         return " ".join(filter(None, ["The sandbox may have stopped this command.", terms, denials, *hints]))
-
-    def _for_git(self, plain: Confinement, repository: Repository, reach: Reach, wrap: Wrap) -> Confinement:
-        held = [path for path in self._planting.held() if path in plain.readonly]
-        copies = self._stand_ins.exclude(repository, [*held, *plain.unreadable])
-        if reach != "git":  # a command that may commit needs the real index
-            closed = replace(plain, network=False)
-            copies |= self._stand_ins.index(repository, plain.unreadable, lambda: wrap(closed))
-        return replace(plain, stand_ins=copies)
 
     def _describe(self, call_id: str, reach: Reach, repository: Repository | None) -> Confinement:
         policy, env = self._policy, dict(self._loader)

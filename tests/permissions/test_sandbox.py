@@ -3,8 +3,6 @@
 import os
 import re
 import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +11,6 @@ from code_agent import processes
 from code_agent.options import ToolRules
 from code_agent.permissions import seatbelt
 from code_agent.permissions.confinement import Confinement
-from code_agent.permissions.finder import Finder
 from code_agent.permissions.machine import sandbox_support
 from code_agent.permissions.policy import Policy
 from code_agent.permissions.sandbox import Sandbox
@@ -57,29 +54,6 @@ def run(repo):
 def put(path, text="made-up secret\n"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
-
-
-def test_a_task_that_ends_during_enter_neither_waits_nor_leaves_placeholders(sandbox, repo, monkeypatch):
-    inside, go_on = threading.Event(), threading.Event()
-    monkeypatch.setattr(Finder, "find", lambda *_: inside.set() or (go_on.wait(10) and []))
-    box = sandbox()
-    with ThreadPoolExecutor() as pool:
-        entering = pool.submit(box.enter, "call", "sandbox")
-        inside.wait()
-        box.close()
-        assert not entering.done()
-        go_on.set()
-        assert "ended" in str(entering.exception())
-    assert os.listdir(repo) == [".git"]
-
-
-def test_placeholders_last_until_the_last_command_ends(sandbox, run, repo):
-    box = sandbox()
-    box.enter("background", "sandbox")
-    run(box, "true")
-    assert (repo / ".mcp.json").is_dir()
-    box.leave("background")
-    assert os.listdir(repo) == [".git"]
 
 
 @pytest.mark.parametrize(("count", "name"), [(1001, "{}.key"), (800, "{}/a/b/c.key")])
@@ -151,11 +125,6 @@ def test_a_tool_that_writes_in_the_home_folder_is_explained(sandbox, run):
     box = sandbox()
     assert "HOME=$TMPDIR" in box.explain("sandbox", run(box, "mkdir ~/.tool"))
     assert "HOME=" not in box.explain("sandbox", run(box, "touch ~/repo/.git/new"))
-
-
-def test_a_tool_that_needs_an_empty_folder_is_explained(sandbox, run):
-    box = sandbox()
-    assert "run it in a new one" in box.explain("sandbox", run(box, "git clone .git ."))
 
 
 def test_the_macos_profile():
