@@ -9,7 +9,7 @@ from code_agent.adapter import Setup
 from code_agent.instructions import repo_instructions
 from code_agent.link import Site
 from code_agent.options import Replace
-from code_agent.permissions.protected import inherited_variables
+from code_agent.permissions.protected import command_variables, given_variables
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.plan import Leg, Plan
 from code_agent.tools.names import wire_names
@@ -24,9 +24,10 @@ class Setups:
         policy = plan.policy
         self.tools = wire_names(tool for tool in tools if policy.offers(tool.name))
         host = {name: value for name, value in os.environ.items() if plan.inherits(name)}
-        self._inherited = inherited_variables(host, secrets=policy.mode == "permissive", keys=plan.keys)
+        self._inherited = command_variables(host, secrets=policy.mode == "permissive", keys=plan.keys)
         self._repo = "" if policy.virtual else repo_instructions(policy.folders[0], policy.unreadable)
-        self._given = plan.options.env
+        sources = [leg.credentials.source for leg in plan.legs]
+        self._given = given_variables(plan.options.env, sources, plan.keys)
         if mirror := plan.mirror:
             self._inherited = {name: mirror.variable(value) for name, value in self._inherited.items()}
             self._given = {name: mirror.variable(value) for name, value in self._given.items()}
@@ -40,7 +41,7 @@ class Setups:
             **self._given,
             processes.MARKER: site.marker,
         }
-        return Sandbox(policy, plan.wrap, site.scratch, env, plan.options.env)
+        return Sandbox(policy, plan.wrap, site.scratch, env, self._given)
 
     def make(self, leg: Leg, site: Site, private: Path) -> Setup:
         plan, options, folders = self._plan, leg.options, self._plan.policy.folders

@@ -1,5 +1,6 @@
 """The policy of a task with backends."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +11,28 @@ from code_agent.backends.composite import within
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.mounts import NAME, Mounts
 from code_agent.backends.protocol import Shell
+from code_agent.backends.tables import PersistentBackend
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.options import Options, ToolRules
 from code_agent.permissions.calls import READERS, WRITERS, Access, accesses, path_arguments
 from code_agent.permissions.policy import Policy, Question, Verdict
-from code_agent.permissions.protected import credential_stores
 from code_agent.permissions.rules import Rule, parse_rule
 
 _SCOPED = re.compile(rf"\s*({NAME}):(.*)", re.DOTALL)
 _KINDS = ("allow", "deny", "ask", "auto_approve")
+
+
+class _Member(Policy):
+    """One backend's."""
+
+    on_disk: tuple[str, Policy] | None = None
+    """If its files are a folder of the host's: its prefix, and a policy for that folder."""
+
+    def closes(self, real: str) -> bool:
+        if self.on_disk is None:
+            return False
+        prefix, disk = self.on_disk
+        return disk.closes(os.path.normpath(disk.folders[0] / real[len(prefix) :].lstrip("/")))
 
 
 class MountedPolicy(Policy):
@@ -40,7 +54,8 @@ class MountedPolicy(Policy):
     ) -> None:
         self.mounts, mode = mounts, options.permission_mode
         # Through the host's disk, a backend's files would be out of reach of its rules and its diff.
-        closed = [*private, *mounts.stores]
+        files = (each.path for each in mounts.virtual.values() if isinstance(each, PersistentBackend))
+        closed = [*private, *mounts.stores, *(Path(f"{file}-journal") for file in files)]
         own = _rules_in(mounts.default if mounts.local else None, levels, mounts)
         super().__init__(
             mode,
@@ -59,12 +74,11 @@ class MountedPolicy(Policy):
             homes = [prefix or "/", mounts.environments[name] or "/", mounts.top]
             homes = [each for each in dict.fromkeys(homes) if within(prefix, each)]
             rules = _rules_in(name, levels, mounts)
-            member = Policy(mode, rules, [*map(Path, homes)], custom=custom, virtual=True)
+            member = _Member(mode, rules, [*map(Path, homes)], custom=custom, virtual=True)
             if isinstance(backend, FilesystemBackend) and (root := backend.root):
                 self._aliases[prefix] = str(root), _forbidding(rules, folders, custom, virtual=False)
-                if mode != "permissive":
-                    stores = (each for each in credential_stores([root], closed) if root in each.parents)
-                    member._stores = tuple(f"{prefix}/{each.relative_to(root)}/" for each in stores)
+                disk = Policy(mode, rules, [root], custom=custom, private=closed)
+                member.on_disk = prefix, disk
             elif isinstance(backend, Shell) and (folder := backend.folder.rstrip("/")) != prefix:
                 self._aliases[prefix] = (
                     folder,

@@ -90,6 +90,11 @@ def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
 
     readonly = [path for path in confinement.readonly if is_open(path) or path in (writable or ())]
     unreadable = list(filter(is_seen, confinement.unreadable))
+    screens = [screen for screen in confinement.screens if is_seen(screen.folder)]
+    for folder, shown, links in screens:
+        yield "--tmpfs", folder
+        yield from (("--ro-bind-try", path, path) for path in shown)
+        yield from (("--symlink", text, path) for path, text in links.items())
     # A mount point cannot be renamed. Without these, `mv` takes a parent away, and its masks with it.
     parents = {parent for path in (*readonly, *unreadable) for parent in path.parents[:-1] if is_open(parent)}
     # Each is covered by the next one up, since no file can be renamed or linked across a visible mount.
@@ -103,7 +108,12 @@ def _mounts(confinement: Confinement) -> Iterator[tuple[str | Path, ...]]:
             yield "--perms", "0000", "--tmpfs", path, "--remount-ro", path
         else:
             yield "--ro-bind", "/dev/null", path  # a device on such a mount cannot be opened, even by root
+    yield from (("--ro-bind", copy, path) for path, copy in confinement.cleaned.items() if is_seen(path))
     yield "--tmpfs", confinement.hidden, "--bind", scratch, scratch
+    # Last, since the mounts above may have to make their places in a screen.
+    for folder, _, _ in screens:
+        if not any(map(folder.is_relative_to, unreadable)):
+            yield "--remount-ro", folder
 
 
 def _filter_file(folder: Path, *, unix: bool) -> Path:

@@ -41,7 +41,7 @@ def furnish(scratch: Path, env: Mapping[str, str], closed: Sequence[Path]) -> No
     home = Path(env.get("HOME", "/"))
     for name, usual, patterns in (
         ("XDG_CACHE_HOME", ".cache", _INSTALLED),
-        ("CARGO_HOME", ".cargo", ["config.toml"]),
+        ("CARGO_HOME", ".cargo", ["config.toml", "config"]),
     ):
         source = Path(env.get(name) or home / usual)
         with suppress(OSError):

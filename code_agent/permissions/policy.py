@@ -1,8 +1,9 @@
 """Judges a call by the rules and the mode. It runs nothing and asks nobody."""
 
+import glob
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,9 +24,10 @@ from code_agent.permissions.calls import (
     path_arguments,
     real_path,
 )
+from code_agent.permissions.home import Secrets, stores_only, survey
 from code_agent.permissions.planting import runs_later
-from code_agent.permissions.protected import credential_stores
 from code_agent.permissions.rules import CommandPattern, Rule, exact_rule, parse_rule
+from code_agent.programs import state_folder
 
 if TYPE_CHECKING:
     from code_agent.backends.mounts import Mounts
@@ -90,7 +92,8 @@ class Policy:
         approving = [level for level in levels if "auto_approve" in level.model_fields_set]
         self.auto_approve = rules("auto_approve", approving[-1]) if approving else []
         self.path_denials = [rule for rule in self.deny if rule.anchors]
-        self.stores = [] if mode == "permissive" or virtual else credential_stores(folders, private)
+        self.stores = [] if virtual else own_stores(private)
+        """Where sessions, notes, undo data and the backends' files are kept."""
         self.scratch: Path | None = None
         """The task's temporary folder, which counts as inside."""
         self.copy: Path | None = None
@@ -99,15 +102,45 @@ class Policy:
         """What turns a path in the original into its twin; for a copy of a copy, in each original."""
         self.borrowed: Sequence[Path] = ()
         """The user's folders that the copy reads from."""
-        self._stores = tuple(f"{store}/" for store in self.stores)
+        self._secrets: Secrets | None = None
         self._origins = tuple(folders)
         self._hiding = [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
-        self._closes_temporary = not virtual and (mode != "permissive" or self.path_denials)
 
     @cached_property
     def _temporary(self) -> str | None:
         """Not made earlier: that starts a process, and the run may yet be refused."""
-        return f"{processes.temp_root()}/" if self._closes_temporary else None
+        closes = not self.virtual and (self.mode != "permissive" or self.path_denials)
+        return f"{processes.temp_root()}/" if closes else None
+
+    def secrets(self, *, confined: bool = True, given: Mapping[str, str] | None = None) -> Secrets:
+        """What is closed with no rule, as the disk is now. `given` are the caller's variables."""
+        if self.virtual:
+            return Secrets()
+        if confined and self.mode != "permissive":
+            secrets = survey(self._origins, self.stores, self._opened(), given or {})
+        else:
+            secrets = stores_only(self._origins, self.stores if self.path_denials else ())
+        for prefix in self._prefixes:
+            secrets.add_copy(prefix, of=str(self._origins[0]))
+        for folder in filter(None, (*self.borrowed, self.copy, self.scratch)):
+            secrets.marks.setdefault(str(folder), "open")
+        return secrets
+
+    def closes(self, real: str) -> bool:
+        """Whether this path is closed with no rule."""
+        self._secrets = self._secrets or self.secrets()
+        return self._secrets.closes(real)
+
+    def _opened(self) -> Iterator[str]:
+        """What the path rules in `auto_approve` name. Only a rule that spells a hidden name opens it."""
+        for anchor in (anchor for rule in self.auto_approve for anchor in rule.anchors):
+            start, whole = anchor.split()
+            if whole:
+                yield str(start)
+            elif "/." in (pattern := glob.escape(anchor.folder) + anchor.pattern.lstrip("/")):
+                yield from glob.glob(
+                    pattern.removesuffix("/**"), recursive="/." in str(start) and anchor.folder == "/"
+                )
 
     def isolate(self, root: Path) -> None:
         """Move the workspace to the same path below `root`. What is forbidden is then so in both places."""
@@ -125,8 +158,7 @@ class Policy:
             [twinned(rule, forbids=True) for rule in rules]
             for rules in (self.deny, self.ask, self.path_denials, self._hiding)
         )
-        self.stores += [Path(f"{root}{store}") for store in self.stores]
-        self._stores = tuple(f"{store}/" for store in self.stores)
+        self._secrets = None
 
     @property
     def claimed(self) -> Sequence[Path]:
@@ -148,7 +180,7 @@ class Policy:
         """Whether a tool that walks folders must leave this path out."""
         text = str(path)
         return (
-            f"{text}/".startswith(self._stores)
+            self.closes(text)
             or self._is_anothers(text)
             or any(rule.matches_path(text, anywhere=True) for rule in self._hiding)
         )
@@ -218,6 +250,10 @@ class Policy:
             return Verdict("File tools cannot look into processes.")
         if self._is_anothers(real):
             return Verdict(f"{written} is private to another task, or to the agent.")
+        if not any(_within(real, folder) for folder in self.folders):
+            self._secrets = None  # the home folder may have changed since the last look
+        if self.closes(real):
+            return Verdict(self._why_closed(written, real))
         questions = [_asked(rule) for rule in forbidding(self.ask)]
         if self.mode == "permissive":
             # Nobody is asked here, and a prompt that names an absolute path leads a model to this.
@@ -225,8 +261,6 @@ class Policy:
                 if writes and _within(twin := prefix + real, self.folders[0]):
                     return Verdict(f"This task works in a private copy; change {twin} instead.")
             return Verdict(questions=tuple(questions))
-        if f"{real}/".startswith(self._stores):
-            return Verdict(f"{written} is a credential store, which is closed in {self.mode} mode.")
         home = next((each for each in (*self.folders, self.scratch) if each and _within(real, each)), None)
         names = {name.casefold() for path in (written, real) for name in _below(path, home).parts}
         if writes and ".git" in names:
@@ -245,6 +279,14 @@ class Policy:
         elif writes and self.mode == "strict" and not approving:
             questions.append(Question("strict mode asks before each write", rule=tool))
         return Verdict(questions=tuple(questions))
+
+    def _why_closed(self, written: str, real: str) -> str:
+        if self.virtual or any(_within(real, store) for store in self.stores):
+            return f"{written} is closed: it may hold credentials, or the agent's own records."
+        return (
+            f"{written} may hold credentials, so it is closed in {self.mode} mode. If you need it, ask the "
+            f"user to add {exact_rule('Read', real)} to tools.auto_approve."
+        )
 
     def _is_anothers(self, path: str) -> bool:
         """Whether it is among the files that the sandbox hides too, such as a teammate's copy."""
@@ -295,6 +337,12 @@ class Policy:
             place = "in this backend" if self.virtual else "on this machine"
             questions.append(Question(f"there is no sandbox {place}", text, rule_text, widens=True))
         return Verdict(questions=tuple(questions), reach="anywhere" if leaves else "sandbox")
+
+
+def own_stores(private: Sequence[Path]) -> list[Path]:
+    stores = [os.path.realpath(place) for place in (state_folder(), *private)]
+    stores += [store.removesuffix("wal") + "journal" for store in stores if store.endswith("-wal")]
+    return [*map(Path, dict.fromkeys(stores))]
 
 
 def _denied(rule: Rule) -> str:

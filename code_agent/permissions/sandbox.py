@@ -4,19 +4,23 @@ import math
 import os
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from code_agent import processes
-from code_agent.permissions import caches
+from code_agent.permissions import caches, stores
 from code_agent.permissions.confinement import TOO_MANY, Confinement
 from code_agent.permissions.finder import Finder
+from code_agent.permissions.home import Secrets
 from code_agent.permissions.machine import Wrap
 from code_agent.permissions.planting import Planting
 from code_agent.permissions.policy import Policy, Reach
 from code_agent.permissions.repository import Repository, StandIns, find_repository
 from code_agent.permissions.rules import Rule
+from code_agent.permissions.screens import screens_and_masks
 
 MAX_MASKS = 1000
 """The most paths that one command can have masked; bubblewrap's time grows with their square."""
@@ -29,6 +33,10 @@ _STOPPED = re.compile(
     re.I,
 )
 _HINTS = {
+    re.compile(r"\b(E401|ENEEDAUTH|401 (Unauthorized|Client Error)|HTTP (error )?40[17]|407 Proxy)", re.I): (
+        "In the sandbox, settings and variables keep their addresses but have no credentials. The user can "
+        "give one in env, or open a file with a rule such as Read(~/.npmrc) in tools.auto_approve."
+    ),
     re.compile(r"AF_UNIX|listen EPERM|multiprocessing/(connection|managers)"): (
         "In the sandbox, a command can reach no Unix socket but its own, and before Linux 7.1 not even those."
     ),
@@ -62,7 +70,11 @@ class Sandbox:
             lambda folder: any(matches.reaches(folder) for _, matches in self._denied),
         )
         self._furnished = False
+        self._held: list[Path] = []
+        self._holding = ExitStack()
+        self._copies: dict[bytes, Path] = {}
         dotfile = re.escape(os.path.join(env.get("HOME", "/"), "."))
+        self._hidden_files = re.compile(rf"(?im)^(?=.*(no such file|not found|ENOENT)).*{dotfile}")
         self._own_files = re.compile(rf"(?im)^(?=.*read-only file system).*{dotfile}")
         self._planting = Planting(scratch.parent)
         self._stand_ins = StandIns(scratch.parent)
@@ -100,6 +112,7 @@ class Sandbox:
 
     def close(self) -> str:
         """Note the end of the task. Returns what the caller must be told."""
+        self._holding.close()
         return self._planting.close()
 
     def terms(self) -> str:
@@ -124,6 +137,11 @@ class Sandbox:
             hints.append(
                 "If a tool only keeps files of its own in the home folder, run it with HOME=$TMPDIR."
             )
+        if self.confines(reach) and self._hidden_files.search(tail):
+            hints.append(
+                "The home folder's hidden entries look missing, but for toolchains. The user can open one "
+                "with a rule such as Read(~/.name/**) in tools.auto_approve."
+            )
         if not (self.confines(reach) or self._denied) or not (hints or _STOPPED.search(tail)):
             return ""
         rules = ", ".join(rule.text for rule, _ in self._denied)
@@ -145,24 +163,34 @@ class Sandbox:
                 readonly = [*(path for path in readonly if path not in history), *repository.programs()]
             else:
                 readonly += history
-            unreadable += policy.stores
             moved = caches.variables(self._scratch, network=policy.network)
             env |= {name: value for name, value in moved.items() if name not in self._given}
         for rule, paths in self._denials():
             (unreadable if rule.covers("Read") else readonly).extend(paths)
-        unreadable = _outermost(_existing(unreadable))
+        whole = [Path("/")] if writable is None else [*writable, *([repository.top] if repository else [])]
+        secrets = self._secrets(whole, repository, confined=writable is not None)
+        denied = _existing(unreadable)
+        screens, masks = screens_and_masks(secrets, whole) if sys.platform == "linux" else ([], [])
+        unreadable = _outermost([*denied, *masks])
         readonly = _outermost(_existing(readonly), besides=unreadable)
         if len(readonly) + len(unreadable) > MAX_MASKS:
             raise OSError(TOO_MANY)
         if self.confines(reach) and not self._furnished:
             self._furnished = True
-            caches.furnish(self._scratch, self.env, unreadable)
+            caches.furnish(self._scratch, self.env, denied)
         search_path = [Path(entry) for entry in self.env.get("PATH", "").split(":") if entry.startswith("/")]
         home = Path(self.env.get("HOME", "/"))
         return Confinement(
             writable=writable,
             readonly=readonly,
             unreadable=unreadable,
+            secrets=secrets,
+            screens=screens,
+            cleaned={
+                Path(path): self._copy(text)
+                for path, text in secrets.cleaned.items()
+                if not any(map(Path(path).is_relative_to, denied))
+            },
             workspace=policy.folders[0],
             network=policy.network,
             scratch=self._scratch,
@@ -181,6 +209,29 @@ class Sandbox:
         folders = self._policy.folders if writable is None else writable
         named = (path for rule, each in self._denied if not rule.covers("Read") for path in each.literals)
         return [path for path in named if any(folder in path.parents for folder in folders)]
+
+    def _secrets(self, whole: Sequence[Path], repository: Repository | None, *, confined: bool) -> Secrets:
+        policy = self._policy
+        given = {name: self.env[name] for name in self._given if name in self.env}
+        secrets = policy.secrets(confined=confined, given=given)
+        for folder in repository.folders if repository and _belongs(repository, policy.folders[0]) else ():
+            secrets.marks.setdefault(str(folder), "open")
+        # A store whose neighbours are closed too lies behind a screen, unless the home folder can have none.
+        homes = [Path(path) for path, mark in secrets.marks.items() if mark == "home"]
+        screened = not any(home.is_relative_to(folder) for home in homes for folder in whole)
+        exposed = [each for each in policy.stores if not (screened and secrets.covers(str(each)))]
+        stores.hold([each for each in exposed if each not in self._held], self._holding)
+        self._held += set(exposed) - set(self._held)
+        return secrets
+
+    def _copy(self, text: bytes) -> Path:
+        if text not in self._copies:
+            with tempfile.NamedTemporaryFile(
+                dir=self._scratch.parent, prefix="settings-", delete=False
+            ) as file:
+                file.write(text)
+            self._copies[text] = Path(file.name)
+        return self._copies[text]
 
     def _denials(self) -> Iterable[tuple[Rule, list[Path]]]:
         found = self._finder.find(Path(root) for _, matches in self._denied for root, _ in matches.roots)
@@ -216,6 +267,21 @@ class _Matches:
 
     def reaches(self, folder: str) -> bool:
         return any(folder.startswith(root) and folder.count("/") <= depth for root, depth in self.roots)
+
+
+def _belongs(repository: Repository, workspace: Path) -> bool:
+    """Whether it is the workspace's own. A `.git` file is the repo's text, and could name any repository."""
+    if any(
+        each.name == ".git" and workspace.is_relative_to(each.parent)
+        for each in (repository.own, *repository.own.parents)
+    ):
+        return True
+    try:
+        return (
+            repository.own / (repository.own / "gitdir").read_text().strip()
+        ).resolve() == repository.top / ".git"
+    except (OSError, ValueError):
+        return False
 
 
 def _existing(paths: Iterable[Path]) -> list[Path]:

@@ -51,12 +51,13 @@ class Format(NamedTuple):
 
 
 class Database:
-    """Connects on demand. Only a save makes the file."""
+    """Connects on demand. Only a save, or `keep`, makes the file."""
 
     def __init__(self, path: Path, format: Format) -> None:
         self._path, self._format = path, format
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
+        self._keeper: sqlite3.Connection | None = None
 
     def ask(self, query: str, arguments: tuple[Any, ...]) -> Any:
         """Run one of the format's queries as a transaction. None if there is no store yet."""
@@ -86,11 +87,24 @@ class Database:
         if connection:
             connection.close()
 
+    def keep(self) -> None:
+        """Make the file, and keep its side files, which SQLite deletes if a writer is the last to close."""
+        self.ask("make", ())
+        if self._keeper is None:
+            self._keeper = self._connect("ro")
+            with suppress(sqlite3.Error):
+                self._keeper.execute("PRAGMA user_version").fetchall()
+
+    def stop_keeping(self) -> None:
+        keeper, self._keeper = self._keeper, None
+        if keeper:
+            keeper.close()
+
     def _transact(self, query: str, arguments: tuple[Any, ...]) -> Any:
         status = self._status()
         if status is None or status.st_ino != self._inode:
             self.close()  # or writes would go on into a file that was deleted
-        db = self._connection or self._open(create=query == "save")
+        db = self._connection or self._open(create=query in ("save", "make"))
         if db is None:
             return None
         with db:
@@ -249,6 +263,7 @@ def _sessions(db: sqlite3.Connection, where: str, *values: Any, limit: int | Non
 
 
 _QUERIES: dict[str, Any] = {
+    "make": lambda db: None,
     "save": _save,
     "load": _load,
     "get": _get,

@@ -3,13 +3,15 @@
 import atexit
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from code_agent.errors import ConfigError
 from code_agent.programs import state_folder
 from code_agent.sessions.records import Message, Session
 from code_agent.sessions.store import Saved
@@ -66,10 +68,34 @@ class SQLiteStore:
 
 async def ask(path: Path, module: str, query: str, *arguments: Any) -> Any:
     """Run a query in the file's thread, which imports `module` for its `FORMAT`."""
+    file = _file(path, module)
+    return await file.worker.run(file.ask, query, arguments)
+
+
+@contextmanager
+def held(path: Path) -> Iterator[None]:
+    """In the block, a session store and its side files exist, and stay the same files. It blocks."""
+    file = _file(path, "code_agent.sessions.database")
+    with file.busy:
+        file.database.keep()
+        file.holders += 1
+    try:
+        yield
+    finally:
+        with file.busy:
+            file.holders -= 1
+            if not file.holders:
+                with suppress(ConfigError):
+                    file.ask("get", ("",))  # only a writable connection tidies up as it closes
+                file.database.stop_keeping()
+                file.close()
+
+
+def _file(path: Path, module: str) -> "_File":
     with _lock:
         if (file := _files.get(path)) is None:
             file = _files[path] = _File(path, module)
-    return await file.worker.run(file.ask, query, arguments)
+        return file
 
 
 class _File:
@@ -78,13 +104,18 @@ class _File:
         self.busy = threading.RLock()
         self._path, self._module = path, module
         self._database: Database | None = None
+        self.holders = 0
+
+    @property
+    def database(self) -> "Database":
+        from code_agent.sessions.database import Database
+
+        self._database = self._database or Database(self._path, import_module(self._module).FORMAT)
+        return self._database
 
     def ask(self, query: str, arguments: tuple[Any, ...]) -> Any:
         with self.busy:
-            from code_agent.sessions.database import Database
-
-            self._database = self._database or Database(self._path, import_module(self._module).FORMAT)
-            return self._database.ask(query, arguments)
+            return self.database.ask(query, arguments)
 
     def close(self) -> None:
         with self.busy:
@@ -104,6 +135,17 @@ def _before_fork() -> None:
     for file in _paused:
         file.busy.acquire()
         file.close()
+        if file.holders:
+            file.database.stop_keeping()
+
+
+def _after_fork_in_parent() -> None:
+    for file in _paused:
+        if file.holders:
+            with suppress(ConfigError, OSError):
+                file.database.keep()
+                file.close()
+    _after_fork()
 
 
 def _after_fork() -> None:
@@ -121,4 +163,4 @@ def _close_all() -> None:
             file.busy.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork)

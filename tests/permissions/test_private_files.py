@@ -3,7 +3,6 @@
 import pytest
 
 from code_agent import create_agent
-from code_agent.permissions.protected import credential_stores
 from code_agent.testing import call, read, say, stall, write
 from code_agent.testing.conformance.rigging import until
 
@@ -30,16 +29,3 @@ async def test_another_tasks_copy_is_closed(scripted_model, tmp_path, options):
         assert [each.denied for each in result.tool_calls[:2]] == [True, True]
         assert "swordfish" not in "".join(scripted_model.ledger[-1].tool_results)
         assert not (copy / "new").exists()
-
-
-def test_a_credential_store_is_known_by_its_real_path(tmp_path, monkeypatch):
-    root = tmp_path.resolve()
-    (root / "home/.docker").mkdir(parents=True)
-    for link, target in {"linked": "home", "home/.ssh": "keys", "home/.docker/config.json": "login"}.items():
-        (root / link).symlink_to(root / target)
-    monkeypatch.setenv("HOME", str(root / "linked"))
-
-    stores = credential_stores([root / "home/.codex/project"])
-
-    assert {root / "keys", root / "login", root / "home/.aws", root / "home/.codex/auth.json"} <= {*stores}
-    assert root / "home/.codex" not in stores

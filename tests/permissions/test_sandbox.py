@@ -73,7 +73,11 @@ def test_a_pattern_of_fixed_depth_is_not_searched_for_deeper(sandbox, run, repo,
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
     assert run(box, "cat top.key a/b/deep.pem a/b/c/free.key 2>/dev/null") == "a/b/c/free.key\n"
-    assert set(listed) <= {"/", str(repo), str(repo / "a"), str(repo / "a/b")}
+    assert {each for each in listed if each.startswith(str(repo))} <= {
+        str(repo),
+        str(repo / "a"),
+        str(repo / "a/b"),
+    }
 
 
 def test_a_denial_reaches_into_installed_packages(sandbox, run, repo):
@@ -142,6 +146,13 @@ def test_the_macos_profile():
     assert str(odd) not in profile
     rules = profile.splitlines()
     assert rules[:2] == ["(version 1)", "(deny default)"]
+    assert {"(deny process-info*)", "(allow signal process-info* (target same-sandbox))"} <= set(rules)
+    assert all("(sysctl-name" in rule for rule in rules if "sysctl" in rule)
+    groups = tuple(re.findall(r'sysctl-name-prefix "(.*)"', profile))
+    assert "hw.ncpu".startswith(groups)
+    assert not any(name in profile or name.startswith(groups) for name in ("kern.procargs2", "kern.proc.all"))
+    terminals = [(rule.split()[0], "sandbox.pty" in rule) for rule in rules if "ttys" in rule]
+    assert terminals == [("(deny", False), ("(allow", True)]
     assert all(rule.count("(") == rule.count(")") and "network" not in rule for rule in rules)
     paths = dict(each.removeprefix("-D").split("=", 1) for each in parameters)
     assert [re.sub(r'\(param "(\w+)"\)', lambda name: paths[name[1]], rule) for rule in rules[-7:]] == [

@@ -49,6 +49,7 @@ class _Scope:
                     raise Refusal(f"{self.folder} is binary; inspect it with a command.")
             real = self.folder.resolve() if on_host else self.folder
             self.folder, self._only = real.parent, os.fsencode(real.name)
+        self._real = self.folder.resolve() if on_host else self.folder
         if on_host:
             self.engine = Engine(self.folder)
         else:
@@ -72,7 +73,8 @@ class _Scope:
 
     def _shows(self, name: str) -> bool:
         hidden = self._context.unreadable
-        return self._fits(name) and not (hidden and hidden(self.folder / name))
+        folders = {self.folder, self._real}  # the path may lead through a link
+        return self._fits(name) and not (hidden and any(hidden(each / name) for each in folders))
 
     def show(self, name: bytes) -> str:
         """A path that the other tools accept: relative inside the workspace, else absolute."""
