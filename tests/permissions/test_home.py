@@ -17,9 +17,9 @@ from code_agent.testing.conformance.rigging import git
 
 CLOSED = """
 .bash_history .bashrc .claude.json.backup .unknown/token .config/unknown/token .config/gh/hosts.yml
-.local/share/unknown/token .local/state/unknown/token .local/unknown .cache/unknown/token .cache/huggingface/token
+.local/share/unknown/token .local/state/unknown/token .local/unknown .cache/unknown/token
 .cargo/credentials .cargo/credentials.toml .m2/settings-security.xml .gem/credentials .dotnet/corefx/key
-.local/share/uv/credentials/token
+.local/share/uv/credentials/token .cache/huggingface/token
 """.split()  # noqa: SIM905
 OPEN = """
 notes visible/.hidden .cargo/bin/tool .rustup/settings.toml .m2/repository/a.jar .local/bin/tool
