@@ -282,7 +282,7 @@ class Policy:
 
     def _why_closed(self, written: str, real: str) -> str:
         if self.virtual or any(_within(real, store) for store in self.stores):
-            return f"{written} is closed: it may hold credentials, or the agent's own records."
+            return f"{written} is closed: it counts as a credential store, or holds the agent's own records."
         return (
             f"{written} may hold credentials, so it is closed in {self.mode} mode. If you need it, ask the "
             f"user to add {exact_rule('Read', real)} to tools.auto_approve."
