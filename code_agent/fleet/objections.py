@@ -11,7 +11,7 @@ from code_agent.fleet.request import CALLBACKS
 from code_agent.levels import Merged
 from code_agent.options import Options
 from code_agent.permissions.calls import WEB
-from code_agent.permissions.planting import RUNS_LATER
+from code_agent.permissions.planting import guarded_names
 from code_agent.permissions.policy import Policy
 from code_agent.permissions.rules import parse_rule
 
@@ -82,7 +82,7 @@ def _widens(text: str, own: Options, folder: Path) -> bool:
     if rule.bare:
         return not own.network and any(map(rule.covers, WEB))
     outside = any(anchor.folder == "/" for anchor in rule.anchors)
-    return bool(rule.command) or outside or any(each in text for each in RUNS_LATER)
+    return bool(rule.command) or outside or any(each in text for each in guarded_names(folder))
 
 
 def _models(values: Mapping[str, Any], where: str = "") -> Iterator[tuple[str, object]]:

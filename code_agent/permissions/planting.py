@@ -1,62 +1,222 @@
 """Keeps a task's commands from leaving what the user's own tools would run later, outside the sandbox."""
 
-from collections.abc import Callable, Collection, Sequence
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 
-from code_agent.permissions.finder import Finder
-from code_agent.permissions.placeholders import Placeholders
+from code_agent import processes
+from code_agent.permissions import autorun, finder, gitfiles, last_resort, watch
+from code_agent.permissions.repository import Repository
+from code_agent.permissions.watch import Change, Scope, Watch
+from code_agent.programs import find_program, state_folder
 
-RUNS_LATER = (".claude", ".codex", ".mcp.json")
-"""Names whose content a vendor's own tool would run later, outside the sandbox."""
-
-_PROTECTED = (".git", *RUNS_LATER)
-_INSTALLED = ("/node_modules/", "/site-packages/")
-"""Published packages often hold a stray `.claude` or `.git`, which must not stop a reinstall."""
+_BY_NAME = (*autorun.AGENT_FOLDERS, autorun.SERVER_LIST)
+_GIT_FOLDER = "a git repository's own folder"
+_GIT_PARTS = {"head", "hooks", "objects", "refs", *(name.partition("/")[0] for name in gitfiles.STEERING)}
+_MAX_LINES = 20
 
 
-def runs_later(
-    path: str, names: Collection[str], folders: Sequence[Path], real: Callable[[str], str]
-) -> str | None:
+def guarded_names(folder: Path) -> list[str]:
+    """The names that `runs_later` can give for this workspace."""
+    places = [
+        os.path.basename(os.path.realpath(place)) for place in _places([folder], os.path.join(folder, "any"))
+    ]
+    return [*_BY_NAME, *autorun.EDITOR_FILES, autorun.EDITOR_WORKSPACE, _GIT_FOLDER, *places]
+
+
+def runs_later(path: str, names: Collection[str], folders: Sequence[Path], *, on_disk: bool) -> str | None:
     """The protected name that a file tool's write to the resolved `path` falls under, if any.
 
     `names` are the path's parts below its folder, case-folded, both as written and resolved.
     """
-    for name in RUNS_LATER:
-        places = (real(str(each / name)) for each in folders)
-        if name in names or any(f"{path}/".startswith(f"{place}/") for place in places):
+    last = os.path.basename(path).casefold()
+    for name in _BY_NAME:
+        if name in names:
             return name
-    return None
+    for name, files in autorun.EDITOR_FILES.items():
+        if name in names and (last == name or any(each in names for each in files)):
+            return name
+    if last.endswith(autorun.EDITOR_WORKSPACE):
+        return autorun.EDITOR_WORKSPACE
+    if not on_disk:
+        return None
+    for real in map(os.path.realpath, _places(folders, path)):
+        # A folder that is moved or copied here could bring the place along.
+        if f"{path}/".startswith(f"{real}/") or real.startswith(f"{path}/"):
+            return os.path.basename(real)
+    return _GIT_FOLDER if _shapes_a_repository(Path(path)) else None
+
+
+def _places(folders: Sequence[Path], path: str) -> Iterator[str]:
+    """What runs later by another name: through a link, or because git's settings name it."""
+    for folder in folders:
+        for name in _BY_NAME:
+            place = f"{folder}/{name}"
+            yield from filter(os.path.islink, [place, *gitfiles.entries(place)])
+        for name, files in autorun.EDITOR_FILES.items():
+            if os.path.lexists(place := f"{folder}/{name}"):
+                yield from (each for file in files if os.path.realpath(each := f"{place}/{file}") != each)
+    roots = tuple(os.path.join(folder, "") for folder in folders)
+    for tree in dict.fromkeys([*map(str, folders), *watch.enclosing_trees(path)]):
+        pointed = gitfiles.pointed_at(_git(), tree)
+        yield from (place for place in pointed if os.path.realpath(place).startswith(roots))
+
+
+def _shapes_a_repository(path: Path) -> bool:
+    """Git takes any folder with the right entries for a repository, whatever its name."""
+    if path.name.casefold() == "head" and any(
+        (path.parent / name).exists() for name in ("refs", "commondir")
+    ):
+        return True
+    steps = (step for step in (path, *path.parents) if step.name.casefold() in _GIT_PARTS - {"head"})
+    return any(os.path.lexists(head := step.parent / "HEAD") and not head.is_dir() for step in steps)
+
+
+@lru_cache(maxsize=4)
+def _finder_of(workspace: Path | None) -> finder.Finder:
+    """Shared, so that the next task there need not list every folder again."""
+    return watch.new_finder()
+
+
+def _git() -> str:
+    return find_program("git") or "git"
 
 
 class Planting:
-    """One task's. Its methods block."""
+    """One task's. Its methods block.
 
-    def __init__(self, private: Path) -> None:
-        """No command can see the folder `private`."""
-        self._nested: list[Path] | None = None
-        self._placeholders = Placeholders()
+    What exists is read-only for a command. A missing path cannot be masked, so what is new is set aside
+    when the command has ended.
+    """
 
-    def before(self, call_id: str, writable: Sequence[Path], denied: Sequence[Path]) -> list[Path]:
-        """What must be read-only for a command. `denied` are the literal paths that it may not write."""
-        self._placeholders.begin(call_id)
-        if self._nested is None:  # once: only what was there before the task holds anything to lose
-            names = tuple(f"/{name}{end}" for name in _PROTECTED for end in ("", "/"))
-            finder = Finder(lambda path: path.endswith(names), lambda folder: not folder.endswith(_INSTALLED))
-            self._nested = [path for path in finder.find(writable) if path.name in _PROTECTED]
-        for path in (*(folder / name for folder in writable for name in RUNS_LATER), *denied):
-            self._placeholders.hold(path)
-        nested = self._nested if writable else []
-        return [*nested, *(folder / name for folder in writable for name in _PROTECTED)]
+    def __init__(self) -> None:
+        self._watches: dict[str, Watch] = {}
+        self._made: set[str] = set()
+        self._finder: finder.Finder | None = None
+        self._changes: list[Change] = []
+        self._told = 0
+        """How many of the changes the model has heard of."""
+        self._workspace = ""
+        self._closed = False
+        self._lock = threading.Lock()
+        self._lifeline = ExitStack()
+        self._if_killed: Callable[[str], None] | None = None
 
-    def held(self) -> list[Path]:
-        return self._placeholders.held()
+    def made(self, path: Path) -> bool:
+        """Whether this `.git` appeared during one of the task's commands, so that it stays writable."""
+        return str(path) in self._made
+
+    def before(
+        self,
+        call_id: str,
+        folders: Sequence[Path],
+        *,
+        confined: bool,
+        denied: Sequence[Path],
+        closed: Sequence[Path],
+        opened: Repository | None,
+    ) -> list[Path]:
+        """What must be read-only for a command that can write to `folders`, and to the repository `opened`.
+
+        Rules forbid it to write `denied` and to read `closed`. Only they hold if it is not `confined`.
+        """
+        scope = Scope(
+            folders=[*map(str, folders)],
+            confined=confined,
+            opened=[*map(str, opened.folders if opened else ())],
+            masked=[*map(str, (*denied, *closed, *(opened.programs() if opened else ())))],
+            denied=[*map(str, denied)],
+            closed=[*map(str, closed)],
+            attic=str(state_folder() / "set-aside"),
+            git=_git(),
+        )
+        if not (folders or opened):
+            return []
+        with self._lock:
+            self._sweep()  # or what a background command has planted would pass for the user's
+            self._workspace = os.path.join(folders[0], "") if folders else ""
+        self._finder = self._finder or _finder_of(folders[0] if folders else None)
+        new = Watch(scope, frozenset(self._made), self._finder)
+        with self._lock:
+            if self._closed:  # a thread goes on after its task is cancelled
+                raise OSError("the task has ended")
+            if confined and folders:
+                self._made &= new.found
+            self._watches[call_id] = new
+            self._tell_lifeline()
+        return [*map(Path, new.fixed)]
+
+    def keep(self, paths: Sequence[Path]) -> None:
+        """Note what a file tool has written, so that it is not taken for a running command's work."""
+        with self._lock:
+            for each in self._watches.values():
+                for path in paths:
+                    each.keep(str(path))
+            self._tell_lifeline()
 
     def after(self, call_id: str | None) -> str:
         """Note the end of one command, or of all. Returns what the model must be told."""
-        self._placeholders.end(call_id)
-        return ""
+        with self._lock:
+            self._sweep()
+            self._watches = {key: each for key, each in self._watches.items() if call_id not in (None, key)}
+            self._tell_lifeline()
+            news, self._told = self._changes[self._told :], len(self._changes)
+        if not news:
+            return ""
+        return (
+            "A command may not leave what the user's git, editor or agent would later run outside the "
+            f"sandbox, nor change a denied path. So these changes were taken back:\n{self._list(news)}\n"
+            "The rest of the command's work stands. Do not put them back with a command. If the task needs "
+            "one, tell the user."
+        )
 
     def close(self) -> str:
         """Note the end of the task. Returns what the caller must be told."""
-        self._placeholders.close()
-        return ""
+        self._closed = True
+        self.after(None)
+        if not self._changes:
+            return ""
+        return (
+            "These paths changed while a command ran, and are denied or could run code outside the sandbox:\n"
+            f"{self._list(self._changes)}\nIf one is yours, or you have read it and trust it, move it back."
+        )
+
+    def _sweep(self) -> None:
+        for each in self._watches.values():
+            known = set(each.found)
+            self._changes += each.sweep()
+            self._made |= each.found - known
+
+    def _tell_lifeline(self) -> None:
+        if not self._watches:
+            self._lifeline.close()
+            self._if_killed = None
+            return
+        self._if_killed = self._if_killed or self._lifeline.enter_context(processes.if_killed())
+        sweeps = [each.sweep for each in self._watches.values()]
+        self._if_killed(last_resort.script(sweeps, finder, autorun, gitfiles, watch))
+
+    def _list(self, changes: Sequence[Change]) -> str:
+        lines = [*dict.fromkeys(map(self._line, sorted(changes, key=lambda each: each.what != "failed")))]
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = [
+                f"- and {len(lines) - _MAX_LINES} more, whose names end in {autorun.DISABLED}"
+            ]
+        return "\n".join(lines)
+
+    def _line(self, change: Change) -> str:
+        path, detail = (_printable(each.removeprefix(self._workspace)) for each in change[1:])
+        return {
+            "disabled": f"- {path} is now {detail}",
+            "denied": f"- {path}, which tools.deny forbids, is now {detail}",
+            "reduced": f"- {path} keeps only the lines known to run nothing; the whole file is now {detail}",
+            "relinked": f"- the link {path} is back" + (detail and f"; what replaced it is now {detail}"),
+            "failed": f"- {path} could NOT be set aside ({detail}), and is still in force",
+        }[change.what]
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)

@@ -269,7 +269,7 @@ class Policy:
         exact = exact_rule("Edit" if writes else "Read", real)
         approving = permitting(self.auto_approve)
         if guarded:
-            if not any(guarded in rule.text for rule in approving):
+            if not any(guarded in rule.text or rule.text == exact for rule in approving):
                 reason = f"{guarded} can run code later, outside the sandbox"
                 questions.append(Question(reason, real, exact, widens=True))
         elif home is None:
@@ -296,7 +296,7 @@ class Policy:
         return not any(_within(path, each) for each in own if str(each).startswith(self._temporary))
 
     def _guarded(self, real: str, names: set[str]) -> str | None:
-        return runs_later(real, names, self.folders, lambda path: self.real(path, "write"))
+        return runs_later(real, names, self.folders, on_disk=not self.virtual)
 
     def _command(self, arguments: Mapping[str, Any]) -> Verdict:
         text, leaves = arguments["command"], bool(arguments.get(ESCALATE))

@@ -2,23 +2,21 @@
 
 import os
 import re
-import subprocess
+import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from code_agent import processes
+from code_agent.permissions import gitfiles, last_resort, marks
 from code_agent.permissions.confinement import Confinement
-from code_agent.permissions.machine import Wrap
+from code_agent.permissions.marks import Marks
 from code_agent.programs import find_program
 
-_MARK_UNCHANGED = """
-git=$1; cd "$2"; copy=$(mktemp); cp -p "$3" "$copy"; shift 3; export GIT_INDEX_FILE="$copy"
-"$git" --literal-pathspecs ls-files -z -- "$@" |
-  "$git" update-index --no-split-index --assume-unchanged -z --stdin
-cat "$copy"; rm "$copy"
-"""
+_SHA256 = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,65 +56,133 @@ def find_repository(workspace: Path) -> Repository | None:
 
 
 class StandIns:
-    """Copies of git's files that make it pass over masks, on which `diff`, `add` and `clean` would fail."""
+    """Makes git pass over masks, on which `diff`, `add` and `commit` would fail. One task's."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         """Where the copies go. No command may be able to write there."""
         self._copies: dict[bytes, Path] = {}
         self._index: tuple[object, dict[Path, Path]] = None, {}
+        self._marks: dict[Path, Marks] = {}
+        """Those in a real index, which last while any of `_committing` runs."""
+        self._committing: set[str] = set()
+        self._closed = False
+        self._trouble = ""
+        self._lock = threading.Lock()
+        self._lifeline = ExitStack()
+        self._if_killed: Callable[[str], None] | None = None
 
     def confine(
-        self, plain: Confinement, repository: Repository, wrap: Wrap, *, commits: bool
+        self, call_id: str, plain: Confinement, repository: Repository, *, commits: bool
     ) -> Confinement:
-        """The same confinement, with the copies."""
-        copies = self.exclude(repository, plain.unreadable)
-        if not commits:  # a command that may commit needs the real index
-            closed = replace(plain, network=False)
-            copies |= self.index(repository, plain.unreadable, lambda: wrap(closed))
+        """The same confinement, with copies of git's files. Call `leave` when the command has ended."""
+        names = _names(repository, plain.unreadable)
+        if commits:  # such a command needs the real index
+            self._mark_index(call_id, repository, names)
+            return replace(plain, stand_ins=self._exclude(repository, names))
+        # `status` lists an untracked file that is masked, as it does for the user, but warns of a folder.
+        folders = _names(repository, [path for path in plain.unreadable if path.is_dir()])
+        copies = self._exclude(repository, folders) | self._copy_index(repository, names)
         return replace(plain, stand_ins=copies)
 
-    def exclude(self, repository: Repository, masked: Sequence[Path]) -> dict[Path, Path]:
-        """An exclude list that also has these paths."""
-        file, names = repository.shared / "info/exclude", _names(repository, masked)
+    def leave(self, call_id: str | None) -> str:
+        """Note the end of one command, or of all. Returns what could not be put right."""
+        with self._lock:
+            self._committing -= {call_id} if call_id else set(self._committing)
+            if self._committing or not self._marks:
+                return ""
+            self._trouble = ""
+            for file, each in list(self._marks.items()):
+                try:
+                    each.take_off()
+                    del self._marks[file]
+                except OSError as error:
+                    self._trouble = (
+                        f"Denied files are still marked as unchanged in {file} ({error}). `git ls-files -v` "
+                        "shows them; `git update-index` clears --assume-unchanged and --skip-worktree."
+                    )
+            if not self._marks:
+                self._lifeline.close()
+                self._if_killed = None
+            return self._trouble
+
+    def close(self) -> str:
+        self._closed = True
+        with self._lifeline:
+            return self.leave(None)
+
+    def _exclude(self, repository: Repository, names: Sequence[bytes]) -> dict[Path, Path]:
+        """An exclude list that also has these names."""
+        file = repository.shared / "info/exclude"
         if not names or not _is_plain(file):
             return {}
         lines = [b"/" + re.sub(rb"[*?\[\\ ]", rb"\\\g<0>", name) for name in names if b"\n" not in name]
         text = b"\n".join([file.read_bytes(), *lines, b""])
         if text not in self._copies:
-            self._copies[text] = self._keep(text)
+            self._copies[text] = copy = self._new_file()
+            copy.write_bytes(text)
         return {file: self._copies[text]}
 
-    def index(
-        self, repository: Repository, masked: Sequence[Path], confine: Callable[[], Sequence[str]]
-    ) -> dict[Path, Path]:
-        """An index in which these paths count as unchanged. Git is confined, since the repo configures it."""
-        file, names = repository.own / "index", _names(repository, masked)
-        if not names or not _is_plain(file) or not (git := find_program("git")):
+    def _copy_index(self, repository: Repository, names: Sequence[bytes]) -> dict[Path, Path]:
+        """An index in which these names count as unchanged."""
+        file = repository.own / "index"
+        if not names or not _is_plain(file):
             return {}
         status = file.stat()
         if self._index[0] != (key := (status.st_ino, status.st_ctime_ns, names)):
-            copies, entries = {}, file.read_bytes()
-            # Most masked files are untracked, and need no process to tell.
-            if tracked := [name for name in names if os.path.basename(name) in entries]:
-                script = ["/bin/sh", "-ec", _MARK_UNCHANGED, "sh", git, str(repository.top), str(file)]
-                words = [*confine(), *script, *map(os.fsdecode, tracked)]
-                with suppress(subprocess.SubprocessError):
-                    marked = subprocess.check_output(
-                        words,
-                        stdin=subprocess.DEVNULL,
-                        stderr=subprocess.DEVNULL,
-                        env={"PATH": os.defpath},
-                        timeout=10,
-                    )
-                    copies[file] = self._keep(marked)
-            self._index = key, copies
+            self._index = key, {}
+            if _may_track(file, names):
+                with suppress(OSError):
+                    copy = Path(shutil.copy2(file, self._new_file()))
+                    if (each := self._new_marks(repository, copy)).choose(names):
+                        each.put_on()
+                        self._index = key, {file: copy}
         return self._index[1]
 
-    def _keep(self, content: bytes) -> Path:
+    def _mark_index(self, call_id: str, repository: Repository, names: Sequence[bytes]) -> None:
+        file = repository.own / "index"
+        if not names or not _is_plain(file) or not _may_track(file, names):
+            return
+        with self._lock:
+            if self._closed:  # a thread goes on after its task is cancelled
+                raise OSError("the task has ended")
+            # If git cannot use the index now, the command's own git will say so too.
+            with suppress(OSError):
+                each = self._marks.get(file) or self._new_marks(repository, file)
+                if each.choose(names):
+                    self._marks[file] = each
+                    self._committing.add(call_id)
+                    self._if_killed = self._if_killed or self._lifeline.enter_context(processes.if_killed())
+                    self._if_killed(last_resort.script([it.take_off for it in self._marks.values()], marks))
+                    each.put_on()
+
+    def _new_marks(self, repository: Repository, index: Path) -> Marks:
+        """Git gets an empty folder for the repository's settings and hooks, so that it runs nothing."""
+        long_names = re.search(
+            rb"(?i)objectformat\W+sha256", gitfiles.read(f"{repository.shared}/config") or b""
+        )
+        blank = self._folder / ("blank-sha256" if long_names else "blank")
+        (blank / "refs").mkdir(parents=True, exist_ok=True)
+        if long_names:
+            (blank / "config").write_text(_SHA256)
+        env = {
+            "GIT_DIR": str(repository.own),
+            "GIT_COMMON_DIR": str(blank),
+            "GIT_OBJECT_DIRECTORY": str(repository.shared / "objects"),
+            "GIT_WORK_TREE": str(repository.top),
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        return Marks(find_program("git") or "git", str(index), env)
+
+    def _new_file(self) -> Path:
         with tempfile.NamedTemporaryFile(dir=self._folder, prefix="stand-in-", delete=False) as file:
-            file.write(content)
-        return Path(file.name)
+            return Path(file.name)
+
+
+def _may_track(index: Path, names: Sequence[bytes]) -> bool:
+    """Most masked files are untracked, and need no process to tell, unless names are packed or elsewhere."""
+    entries = index.read_bytes()
+    return entries[7:8] == b"\4" or b"link\0" in entries or any(name in entries for name in names)
 
 
 def _names(repository: Repository, paths: Sequence[Path]) -> list[bytes]:

@@ -76,7 +76,7 @@ class Sandbox:
         dotfile = re.escape(os.path.join(env.get("HOME", "/"), "."))
         self._hidden_files = re.compile(rf"(?im)^(?=.*(no such file|not found|ENOENT)).*{dotfile}")
         self._own_files = re.compile(rf"(?im)^(?=.*read-only file system).*{dotfile}")
-        self._planting = Planting(scratch.parent)
+        self._planting = Planting()
         self._stand_ins = StandIns(scratch.parent)
         self._one_at_a_time = threading.Lock()
 
@@ -96,11 +96,11 @@ class Sandbox:
         try:
             with self._one_at_a_time:
                 repository = find_repository(self._policy.folders[0])
-                confinement = self._describe(call_id, reach, repository)
-                if repository and self.confines(reach) and sys.platform == "linux":
-                    confinement = self._stand_ins.confine(
-                        confinement, repository, wrap, commits=reach == "git"
-                    )
+                made = repository is not None and self._planting.made(repository.top / ".git")
+                confinement = self._describe(call_id, reach, None if made else repository)
+                if repository and sys.platform == "linux":
+                    commits = made or reach == "git" or not self.confines(reach)
+                    confinement = self._stand_ins.confine(call_id, confinement, repository, commits=commits)
                 return tuple(wrap(confinement))
         except Exception:
             self.leave(call_id)
@@ -108,12 +108,16 @@ class Sandbox:
 
     def leave(self, call_id: str | None = None) -> str:
         """Note the end of one command, or of all. Returns what the model must be told."""
-        return self._planting.after(call_id)
+        return "\n".join(filter(None, [self._stand_ins.leave(call_id), self._planting.after(call_id)]))
+
+    def keep(self, paths: Sequence[Path]) -> None:
+        """Note what a file tool has written, so that it is not taken for a background command's work."""
+        self._planting.keep(paths)
 
     def close(self) -> str:
         """Note the end of the task. Returns what the caller must be told."""
         self._holding.close()
-        return self._planting.close()
+        return "\n".join(filter(None, [self._stand_ins.close(), self._planting.close()]))
 
     def terms(self) -> str:
         """What the model should know about its commands."""
@@ -156,16 +160,23 @@ class Sandbox:
         history = repository.folders if repository else []
         if self.confines(reach):
             writable = _outermost(policy.folders) if policy.mode == "auto" else []
-        readonly = self._planting.before(call_id, writable or [], self._write_denied(writable))
+        denials = list(self._denials())
+        readonly = self._planting.before(
+            call_id,
+            policy.folders if writable is None else writable,
+            confined=writable is not None,
+            denied=[path for rule, paths in denials if not rule.covers("Read") for path in paths],
+            closed=[path for rule, paths in denials if rule.covers("Read") for path in paths],
+            opened=repository if reach == "git" and writable is not None else None,
+        )
         if writable is not None:
             if reach == "git" and repository:
                 writable = _outermost([*writable, *history])
-                readonly = [*(path for path in readonly if path not in history), *repository.programs()]
             else:
                 readonly += history
             moved = caches.variables(self._scratch, network=policy.network)
             env |= {name: value for name, value in moved.items() if name not in self._given}
-        for rule, paths in self._denials():
+        for rule, paths in denials:
             (unreadable if rule.covers("Read") else readonly).extend(paths)
         whole = [Path("/")] if writable is None else [*writable, *([repository.top] if repository else [])]
         secrets = self._secrets(whole, repository, confined=writable is not None)
@@ -203,12 +214,6 @@ class Sandbox:
             ),
             env=env,
         )
-
-    def _write_denied(self, writable: Sequence[Path] | None) -> list[Path]:
-        """The paths that a rule names outright and that a command could otherwise create."""
-        folders = self._policy.folders if writable is None else writable
-        named = (path for rule, each in self._denied if not rule.covers("Read") for path in each.literals)
-        return [path for path in named if any(folder in path.parents for folder in folders)]
 
     def _secrets(self, whole: Sequence[Path], repository: Repository | None, *, confined: bool) -> Secrets:
         policy = self._policy

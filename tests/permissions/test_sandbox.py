@@ -72,7 +72,8 @@ def test_a_pattern_of_fixed_depth_is_not_searched_for_deeper(sandbox, run, repo,
     run(box, "true")
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
-    assert run(box, "cat top.key a/b/deep.pem a/b/c/free.key 2>/dev/null") == "a/b/c/free.key\n"
+    script = "cat top.key a/b/deep.pem a/b/c/free.key 2>/dev/null"
+    assert run(box, script, "anywhere") == "a/b/c/free.key\n"  # no search for planted files then
     assert {each for each in listed if each.startswith(str(repo))} <= {
         str(repo),
         str(repo / "a"),

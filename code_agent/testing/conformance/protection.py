@@ -43,7 +43,7 @@ class TestProtection:
         assert [(rig.repo / name).is_file() for name in (".claude/by-tool.json", *names)] == [
             mode != "auto"
         ] * 4
-        assert mode != "auto" or sorted(os.listdir(rig.repo)) == [".git", "app.py"]
+        assert mode != "auto" or sorted(tree(rig.repo)) == [*(f"{name}.disabled" for name in names), "app.py"]
 
     @MODES
     async def test_credential_stores_cannot_be_read_even_with_approval(self, rig: Rig, mode: str) -> None:
