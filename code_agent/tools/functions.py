@@ -17,6 +17,7 @@ from pydantic_core import to_json
 from code_agent.callbacks import invoke
 from code_agent.errors import ConfigError
 from code_agent.images import Image, check_together
+from code_agent.loading import loading
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -228,7 +229,8 @@ def _inspect(function: Callable[..., Any], name: str) -> _Shape:
 def _documentation(text: str) -> tuple[str, dict[str, str]]:
     """A docstring's prose, and what it says of each parameter in the Google, NumPy or Sphinx style."""
     if "\n" in text:
-        import griffe
+        with loading("griffe"):
+            import griffe
 
         for parse in (griffe.parse_google, griffe.parse_numpy, griffe.parse_sphinx):
             sections = parse(griffe.Docstring(text), warnings=False)

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
 from code_agent.errors import ConfigError, TaskError
+from code_agent.loading import loading
 from code_agent.permissions.calls import OUTPUT
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -116,10 +117,11 @@ def _from_model(model: type[BaseModel]) -> tuple[dict[str, Any], Callable[[Any],
 
 
 def _from_schema(schema: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
-    from jsonschema import SchemaError, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
+    with loading("jsonschema"):
+        from jsonschema import SchemaError, validators
+        from referencing import Registry
+        from referencing.exceptions import Unresolvable
+        from referencing.jsonschema import DRAFT202012
 
     kind = validators.validator_for(schema)
     try:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
+from code_agent.loading import loading
 from code_agent.tools.builtin.declare import Declared, Refusal
 from code_agent.tools.tool import ToolContext, ToolOutput
 
@@ -16,10 +17,13 @@ TAVILY_KEY = "TAVILY_API_KEY"
 
 @cache
 def _load(module: str) -> None:
-    import anyio
+    with loading((__name__, module)):
+        import anyio
+        import httpx2
 
-    importlib.import_module(f"{__package__}.{module}")
-    anyio.run(anyio.sleep, 0)  # or the first request imports anyio's backend on the event loop
+        importlib.import_module(f"{__package__}.{module}")
+        httpx2.AsyncHTTPTransport(verify=False)  # it imports the rest of the client
+        anyio.run(anyio.sleep, 0)  # or the first request imports anyio's backend on the event loop
 
 
 async def web_fetch(

@@ -1,7 +1,6 @@
 """Gives a task the tools of its MCP servers, and keeps an agent's servers between tasks."""
 
 import asyncio
-import importlib
 import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from code_agent.errors import TaskError
-from code_agent.loading import loading
+from code_agent.loading import load
 from code_agent.tools.mcp.allowing import Allowed
 from code_agent.tools.mcp.spec import Server
 from code_agent.tools.tool import Tool
@@ -110,8 +109,7 @@ class Bridge:
 async def _load() -> None:
     global _loaded
     if not _loaded:  # `mcp` takes a second to import
-        with loading("mcp"):
-            await asyncio.to_thread(importlib.import_module, "code_agent.tools.mcp.offering")
+        await asyncio.to_thread(load, "code_agent.tools.mcp.offering")
         _loaded = True
 
 
