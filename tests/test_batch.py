@@ -190,3 +190,11 @@ async def test_python_options_and_no_task_is_kept(agent, scripted_model, out):
     gc.collect()
     ids = {each["task_id"] for each in records(out)}
     assert not [each for each in gc.get_objects() if type(each) is Task and each.id in ids]
+
+
+@pytest.mark.parametrize(("name", "header"), [("tasks.jsonl", '\ufeff"Prompt"'), ("tasks.CSV", '"chore"')])
+async def test_a_quoted_column_is_refused(agent, scripted_model, tmp_path, out, name, header):
+    (tasks := tmp_path / name).write_text(f'{header}\r\n"Fix the build"\r\n')
+    with pytest.raises(ConfigError, match="looks like CSV"):
+        await run_batch(agent, tasks, out)
+    assert not scripted_model.ledger

@@ -28,6 +28,12 @@ MAX_BYTES = 64 * 2**20
 
 _EXAMPLE = '{"prompt": "Fix the build"}'
 _NUMBERS_SHOWN = 10
+_HEADER = re.compile(
+    r'"\s*((the|my|user|agent|task)[ _-]?)?'
+    r'(prompt|task|instruction|description|text|title|input|request|query|question|todo|id|column ?1)s?\s*"'
+    r"([,;\t].*)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +138,12 @@ def _read(path: Path) -> list[tuple[int, str]]:
         raise ConfigError(f"Line {number} of {path} is not UTF-8; save the file in that encoding.") from None
     if re.match(r'\s*\[\s*[{"]', text) and text.rstrip().endswith("]"):
         raise ConfigError(f"{path} is one JSON array; write one task a line, as `jq -c '.[]'` does.")
-    return [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    # A column of quoted cells is valid JSON Lines too, and its header would run as a task.
+    first = lines[0][1].strip() if lines else ""
+    if _HEADER.fullmatch(first) or (first.startswith('"') and path.suffix.lower() in (".csv", ".tsv")):
+        raise ConfigError(f"{path} looks like CSV; write one task a line, such as {_EXAMPLE}.")
+    return lines
 
 
 def _parse(line: str) -> Any:

@@ -2,9 +2,19 @@
 
 import math
 import re
-from argparse import ArgumentTypeError
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+class Once(Action):
+    """For a file that a second one would replace without a word, with its rules or its servers."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest, None) not in (None, value):
+            raise ArgumentError(self, "it is given twice; put both in one file")
+        setattr(args, self.dest, value)
 
 
 def filled(value: str) -> str:

@@ -7,6 +7,7 @@ from code_agent.cli import exits, remote
 from code_agent.cli.arguments import amount, count, filled
 from code_agent.cli.run import add_flags, fleet_options, rules_and_folders, settings
 from code_agent.cli.screen import note
+from code_agent.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +46,8 @@ def main(args: argparse.Namespace) -> int:
         config, adapter, given = settings(args)
         agent = choose(config, adapter, **given)
         options = rules_and_folders(args, standing(agent))
+        if args.include_ignored and args.isolation == "none" and not standing(agent).options.team:
+            raise ConfigError("--include-ignored fills a private copy; drop it, or --isolation none.")
     file = Path(args.file)
     out = args.out or file.parent / f"{file.name.removesuffix('.jsonl')}.out"
     limits = args.concurrency or CONCURRENCY, args.budget, args.budget_tokens

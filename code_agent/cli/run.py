@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from code_agent.cli import exits, remote
-from code_agent.cli.arguments import amount, count, filled
+from code_agent.cli.arguments import Once, amount, count, filled
 from code_agent.cli.screen import Screen, escaped, note
 from code_agent.errors import ConfigError
 
@@ -72,12 +72,12 @@ def add_flags(parser: argparse.ArgumentParser, *without: str) -> None:
     flag(parser, "--add-dir", "DIR", "one more folder for the workspace", action="append", default=[])
     flag(parser, "--isolation", "KIND", "worktree to work in a private copy; `code-agent apply` follows")
     flag(parser, "--include-ignored", "PATH", "an ignored path for the copy, such as .venv", action="append")
-    flag(parser, "--config", "FILE", "a TOML, JSON or YAML file, in place of your own")
+    flag(parser, "--config", "FILE", "a TOML, JSON or YAML file, in place of your own", action=Once)
     add(parser, "--json", action="store_true", help="print one event a line, and nothing else")
     debug = "log each step and decision on standard error"
     parser.add_argument("--debug", action="store_true", default=None, help=debug)
     flag(parser, "--image", "PATH|URL", "a picture for the prompt", action="append", default=[])
-    flag(parser, "--mcp", "FILE", 'a file of MCP servers, with "mcpServers"')
+    flag(parser, "--mcp", "FILE", 'a file of MCP servers, with "mcpServers"', action=Once)
     schema = "a JSON Schema; the answer goes to standard output, and the transcript to standard error"
     flag(parser, "--output-schema", "FILE", schema)
     sessions = parser.add_argument_group("sessions")
@@ -123,6 +123,8 @@ def main(args: argparse.Namespace) -> int:
         lines.session_id = task.session_id if agent.sessions.store else None
         transcript.workspace = os.path.join(task.workspace, "")
 
+    if args.include_ignored and configured.isolation == "none" and not configured.team:
+        raise ConfigError("--include-ignored fills a private copy; pass --isolation worktree too.")
     if configured.isolation != "none" and not agent.sessions.store:
         raise ConfigError("An isolated task's change is kept in its session; drop --no-store.")
     transcript = Transcript(configured.repo_path)
@@ -204,6 +206,8 @@ def rules_and_folders(args: argparse.Namespace, merged: "Merged") -> dict[str, A
     # The library would replace these two lists; a repeatable flag adds to them.
     if args.auto_approve:
         rules["auto_approve"] = [*written_rules(merged).auto_approve, *args.auto_approve]
+    if args.network is False and merged.options.permission_mode == "permissive":
+        raise ConfigError("permissive mode cannot close the network; pass --mode auto, or drop --no-network.")
     return {"tools": rules, "additional_directories": [*merged.options.additional_directories, *args.add_dir]}
 
 
@@ -257,8 +261,13 @@ def _name_the_session(result: "Result", screen: Screen) -> None:
 
 
 def _schema(path: str) -> Any:
+    from code_agent.config_file import MAX_BYTES
+
     try:
-        schema = json.loads(Path(path).expanduser().read_bytes())
+        with Path(path).expanduser().open("rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ConfigError(f"The schema {path} is larger than {MAX_BYTES >> 20} MB.")
+        schema = json.loads(data)
     except OSError as error:
         raise ConfigError(f"Cannot read the schema {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

@@ -109,5 +109,6 @@ def _repository(folder: Path) -> Path:
 def _target(file: Path, prefix: str = "") -> Path:
     if not file.is_file():
         raise FileNotFoundError(file)
-    written = os.fsdecode(file.read_bytes().rstrip(b"\r\n")).removeprefix(prefix)
+    with file.open("rb") as opened:  # it holds one path
+        written = os.fsdecode(opened.read(8192).rstrip(b"\r\n")).removeprefix(prefix)
     return Path(os.path.realpath(file.parent / written))

@@ -90,3 +90,20 @@ def test_a_chain_in_the_config_file(cli, scripted_model, tmp_path):
 def test_bad_input(cli, scripted_model, arguments, cause):
     done = cli.run(*arguments.split())
     assert (done.returncode, cause in done.stderr, scripted_model.ledger) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--output-schema huge.json", "larger than 1 MB"),
+        ("--mcp huge.json", "larger than 1 MB"),
+        ("--mcp a.json --mcp b.json", "given twice"),
+        ("--include-ignored .venv", "--isolation worktree"),
+        ("--mode permissive --no-network", "cannot close the network"),
+    ],
+)
+def test_a_flag_that_cannot_hold_is_refused(cli, scripted_model, flags, message):
+    with (cli.repo / "huge.json").open("wb") as file:
+        file.truncate(3 * 2**30)
+    done = cli.run(*flags.split())
+    assert (done.returncode, message in done.stderr, len(scripted_model.ledger)) == (2, True, 0), done.stderr
