@@ -1,5 +1,6 @@
 """What the fuzz tests share: their budget, and ways to cut and damage an input."""
 
+import gc
 import json
 import os
 import time
@@ -77,10 +78,15 @@ def _slots(value):
 def assert_linear(work, size):
     """Eight times the input costs eight times the CPU if all is well, and 64 times if it is quadratic."""
 
-    def cost(size):
+    def cost(size, times):
         start = time.thread_time()
-        work(size)
+        for _ in range(times):
+            work(size)
         return time.thread_time() - start
 
-    # A collection or a busy neighbour can spoil one reading, but not three.
-    assert any(cost(size) < max(0.03, 24 * cost(size // 8)) for _ in range(3))
+    # Both readings are of the same length, so that a coarse clock or a busy neighbour spoils them alike.
+    gc.disable()  # a collection's cost depends on the tests that ran before
+    try:
+        assert any((whole := cost(size, 1)) < 0.1 or whole < 4 * cost(size // 8, 8) for _ in range(5))
+    finally:
+        gc.enable()
