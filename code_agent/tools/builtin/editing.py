@@ -11,6 +11,7 @@ from annotated_types import MinLen
 from code_agent.tools.builtin.declare import Declared, Refusal, disk_of
 from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.builtin.replacing import replace
+from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import Tool, ToolContext
 
 
@@ -21,6 +22,8 @@ class Change:
     path: Path
     data: bytes
     report: str
+    exact: bool = False
+    """Whether it replaces only text that the model quoted, and so loses nothing that it has not seen."""
 
 
 _editors: dict[str, tuple[Declared, Callable[..., Change]]] = {}
@@ -34,7 +37,13 @@ def editor(name: str, plan: Callable[..., Change]) -> Tool:
         disk = disk_of(context)
         with disk.changing:
             change = plan(disk, **arguments)
+            seen = Seen(context, change.path)
+            if not change.exact:
+                seen.check()
+            behind = change.exact and seen.is_stale()
             disk.backend.write(str(change.path), change.data)
+            if not behind:
+                seen.note(change.data)
         return change.report
 
     declared = Declared(name, run)
@@ -55,7 +64,16 @@ def write(
 ) -> Change:
     """Create a file, with any missing folders, or replace all of one. To change part of a file, use Edit."""
     path = disk.workspace / file_path
+    if "\ufffd" in content and disk.exists(path) and not _is_utf8(disk.load(path)):
+        raise Refusal(
+            f"{path} has bytes that are not UTF-8, which Read shows as U+FFFD; writing that back would "
+            "destroy them. Use Edit, which keeps them."
+        )
     return Change(path, content.encode(), f"{'Replaced' if disk.exists(path) else 'Created'} {path}.")
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="replace").encode() == data
 
 
 _Old = Annotated[str, "The exact text to replace, without line numbers."]
@@ -100,7 +118,7 @@ def multi_edit(
                 raise
             raise Refusal(f"Edit {number} of {len(edits)} failed, so none was made: {error}") from error
         total += count
-    return Change(path, data, f"Edited {path}: {total} replacement{'s' * (total > 1)}.")
+    return Change(path, data, f"Edited {path}: {total} replacement{'s' * (total > 1)}.", exact=True)
 
 
 Write = editor("Write", write)

@@ -9,6 +9,7 @@ from code_agent.backends.folder import draft_for
 from code_agent.backends.protocol import FileInfo
 from code_agent.tools.builtin.declare import Declared, Refusal, disk_of
 from code_agent.tools.builtin.disk import Disk
+from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import ToolContext
 
 _Source = Annotated[str, "The path of the file or link."]
@@ -76,6 +77,7 @@ def move(
     disk = disk_of(context)
     with disk.changing:
         source, target = ends(disk, file_path, destination, overwrite)
+        Seen(context, target).check()
         renamed = disk.backend.rename(str(source), str(target))
     if not renamed:
         copy(context, file_path, destination, overwrite)
@@ -95,10 +97,12 @@ def copy(
             _fill(Path(draft), source, context)
             with disk.changing:  # only now, so that a long copy holds up no other edit
                 ends(disk, file_path, destination, overwrite)
+                Seen(context, target).check()
                 os.replace(draft, target)
     else:
         with disk.changing:
             ends(disk, file_path, destination, overwrite)
+            Seen(context, target).check()
             disk.backend.write(str(target), disk.load(source), file_or_link(disk, source).kind)
     return f"Copied {source} to {target}."
 

@@ -13,6 +13,7 @@ from code_agent.images import Image
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of
 from code_agent.tools.builtin.disk import Disk
 from code_agent.tools.builtin.editing import Change, editor
+from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import ToolContext, ToolOutput
 
 MAX_CELL_OUTPUT = 5000
@@ -88,7 +89,8 @@ def notebook_read(
 ) -> ToolOutput:
     """Read the cells of a Jupyter notebook, with their ids and outputs."""
     disk = disk_of(context)
-    notebook = _Notebook(disk, disk.workspace / notebook_path)
+    notebook = _Notebook(disk, path := disk.workspace / notebook_path)
+    Seen(context, path).note(notebook.text.encode())
     ids = notebook.ids()
     parts: list[str] = []
     images: list[Image] = []

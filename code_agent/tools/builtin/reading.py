@@ -10,7 +10,9 @@ from annotated_types import Ge, MaxLen, MinLen
 
 from code_agent.errors import ConfigError
 from code_agent.images import MAX_ALL_IMAGE_BYTES, MAX_IMAGE_BYTES, Image, media_type
+from code_agent.loading import loading
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
+from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import ToolContext, ToolOutput
 
 MAX_LINE = 2000
@@ -36,6 +38,7 @@ def read(
     disk = disk_of(context)
     path = disk.workspace / file_path
     with disk.open(path) as file:
+        Seen(context, path).note(file)
         start = file.read(8000)
         file.seek(0)
         if media_type(start):
@@ -114,7 +117,8 @@ def _lines(file: BinaryIO, context: ToolContext) -> Iterator[str]:
 
 def pdf_text(file: BinaryIO, pages: str = "") -> str:
     """The text of a range of pages, or of the first ones."""
-    import pypdf
+    with loading("pypdf"):
+        import pypdf
 
     if file.seek(0, os.SEEK_END) > MAX_PDF_BYTES:
         raise Refusal(f"The PDF is larger than {MAX_PDF_BYTES >> 20} MB; split it with a command first.")
