@@ -88,6 +88,7 @@ class Agent:
         self._loops: WeakKeyDictionary[asyncio.AbstractEventLoop, Spares] = WeakKeyDictionary()
         self._tasks: WeakValueDictionary[str, Task] = WeakValueDictionary()
         self._remembered: dict[Task, int] = {}
+        self._seen: dict[str, dict[str, bytes]] = {}
         self._lock = threading.Lock()
         finalize(self, _discard_spares, self._loops).atexit = False
 
@@ -182,6 +183,7 @@ class Agent:
     ) -> Task:
         """`closes` is `_closes` as it was when the call began."""
         from code_agent.run import Run
+        from code_agent.tools.builtin.seen import SEEN
 
         closes = self._closes if closes is None else closes
         if plan.memory:
@@ -195,6 +197,7 @@ class Agent:
         try:
             run = Run(uuid.uuid4().hex, plan, recorder, self._equipment(live=live))
             run.sessions = sessions
+            run.tool_state[SEEN] = self._seen_in(recorder.session_id)
         except BaseException:
             await recorder.aclose()
             raise
@@ -215,10 +218,11 @@ class Agent:
         # Imported here, in a thread: making an agent stays cheap, and the event loop stays free.
         with loading("core"):
             import code_agent.run  # noqa: F401
-            from code_agent.plan import make_plan
+            from code_agent.plan import check_used, make_plan
 
         levels = [self._shared, self.defaults, *map(parse_options, options)]
         plan = make_plan(self.adapters, prompt, levels, self.alternatives, self.sessions.places())
+        check_used(plan, levels)
         if not plan.options.team:
             return plan
         with loading("teams"):
@@ -239,6 +243,14 @@ class Agent:
             stores=self._stores or live,
             live=live,
         )
+
+    def _seen_in(self, session_id: str) -> dict[str, bytes]:
+        """The files that a session's model has read, since a person may change one between two turns."""
+        with self._lock:
+            seen = self._seen[session_id] = self._seen.pop(session_id, {})
+            if len(self._seen) > REMEMBERED_TASKS:
+                del self._seen[next(iter(self._seen))]
+            return seen
 
     def _spares(self) -> Spares:
         loop = asyncio.get_running_loop()

@@ -103,7 +103,7 @@ def _check_spelling(plan: Plan, tools: list[Tool]) -> None:
     names = [tool.name for tool in tools]
     for rule in plan.policy.deny + plan.policy.ask:
         server, dot, tool = rule.text.strip().partition(".")
-        if rule.bare and dot and not any(map(rule.covers, names)):
+        if rule.bare and dot and not rule.source and not any(map(rule.covers, names)):
             own = [name.partition(".")[2] for name in names if name.startswith(f"{server}.")]
             for near in difflib.get_close_matches(tool, own, n=1, cutoff=0.8):
                 raise TaskError(

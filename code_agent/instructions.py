@@ -10,16 +10,22 @@ MAX_BYTES = 200_000
 """Of each file. The model is told where to read the rest."""
 
 
-def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> str:
-    """AGENTS.md and CLAUDE.md of each folder from the repository's root down to the workspace."""
+def folders_down_to(workspace: Path) -> list[Path]:
+    """From the repository's root down to the workspace; outside a repository, the workspace alone."""
     upward = [workspace, *workspace.parents]
     top = next((at for at, folder in enumerate(upward) if os.path.lexists(folder / ".git")), 0)
+    return upward[top::-1]
+
+
+def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> str:
+    """AGENTS.md and CLAUDE.md of each folder from the repository's root down to the workspace."""
+    folders = folders_down_to(workspace)
     found: dict[Path, bytes] = {}
-    for path in (folder / name for folder in upward[top::-1] for name in NAMES):
+    for path in (folder / name for folder in folders for name in NAMES):
         real = Path(os.path.realpath(path))
         # A link could otherwise send any file of this machine to the model.
         if (
-            not real.is_relative_to(upward[top])
+            not real.is_relative_to(folders[0])
             or ".git" in real.parts
             or unreadable(real)
             or unreadable(path)

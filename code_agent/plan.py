@@ -16,8 +16,10 @@ from code_agent.loading import loading
 from code_agent.meter import load_prices, price
 from code_agent.options import Options
 from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, MEMORY, OUTPUT, TEAM, WRITERS
+from code_agent.permissions.hooks import TOOL_EVENTS
 from code_agent.permissions.machine import Wrap, sandbox_support
 from code_agent.permissions.policy import Policy
+from code_agent.permissions.repo_rules import add_repo_rules
 from code_agent.prompts import Parts, Prompt, Turn, parts_of
 from code_agent.tools import builtin
 from code_agent.tools.output import Shape
@@ -104,7 +106,8 @@ def make_plan(
     names = [tool.name for tool in own] + [f"{server.id}.*" for server in merged.servers]
     memory = None
     if options.memory:
-        from code_agent.memory.recall import Recall
+        with loading("memory"):
+            from code_agent.memory.recall import Recall
 
         memory = Recall(folders[0], names)
     names += MEMORY + TEAM  # so that one set of rules serves runs with and without them
@@ -113,21 +116,27 @@ def make_plan(
     can_ask = overrides.asks != "deny" and bool(approver)
     mounted = None
     if any(each.options.backend is not None for each in each_merged):
-        from code_agent.backends.planning import mounted_policy
+        with loading("backends"):
+            from code_agent.backends.planning import mounted_policy
 
         mounted = mounted_policy(adapters, each_merged, merged, folders, names, private, can_ask=can_ask)
     policy = mounted or Policy(
         options.permission_mode, merged.rules, folders, network=options.network, custom=names, private=private
     )
+    if not policy.virtual:
+        add_repo_rules(policy)
     if mirror := plan_mirror(options, folders[0]):
         policy.isolate(mirror.root)
     _check_subagents(options, names)
+    for event in TOOL_EVENTS:
+        for hook in overrides.hooks.get(event, ()):
+            hook.check_matcher(names)
     shape = None if options.output_schema is None else Shape(options.output_schema)
     legs = [_leg(*pair, options, alternatives) for pair in zip(adapters, each_merged, strict=True)]
     turns = prompt if isinstance(prompt, AsyncIterable) else _parts(prompt, legs)
     wrap = _sandbox(policy, options, can_ask) if policy.runs_here({}) else None
     for leg in legs:
-        with loading(type(leg.adapter)):
+        with loading((type(leg.adapter), leg.provider)):  # each provider may have its own SDK
             leg.adapter.check(leg.options)
     tools = [*builtin.available(), *own]
     hosted = {
@@ -160,6 +169,20 @@ def make_plan(
         can_write=options.trust_repo
         or bool((may_write or mounted) and (merged.servers or any(map(policy.offers, writers)))),
     )
+
+
+def check_used(plan: Plan, levels: Sequence[Options]) -> None:
+    """Refuse an option that this run was given and cannot use. `levels` end with the run's own.
+
+    A default of the agent's may be meant for its other runs.
+    """
+    options, given = plan.options, levels[-1].model_fields_set
+    if "include_ignored" in given and options.include_ignored and not (plan.mirror or options.team):
+        raise ConfigError('include_ignored fills a private copy; pass isolation="worktree" too.')
+    if "check_timeout" in given and not options.check:
+        raise ConfigError("check_timeout is the time that the check may take; pass check too.")
+    if options.permission_mode == "permissive" and "network" in given and not options.network:
+        raise ConfigError("permissive mode cannot close the network; use auto mode, or leave network out.")
 
 
 def _leg(adapter: Adapter, merged: Merged, shared: Options, alternatives: str) -> Leg:
@@ -248,8 +271,10 @@ def _sandbox(policy: Policy, options: Options, can_ask: bool) -> Wrap | None:
             'Or pass sandbox="external" if this container is the boundary.'
         )
     if policy.path_denials:
+        rule = policy.path_denials[0]
         raise UnsupportedError(
-            f"The rule {policy.path_denials[0].text} cannot bind commands with no sandbox: {support.detail} "
+            f"The rule {rule.text}{rule.source and ' in ' + rule.source} cannot bind commands with no "
+            f"sandbox: {support.detail} "
             'Or switch commands off with tools={"deny": ["Bash"]}.'
         )
     if not can_ask and not any(rule.command for rule in policy.auto_approve):

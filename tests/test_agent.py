@@ -260,3 +260,21 @@ def test_a_missing_extra_gives_the_install_command(scripted_model, name):
 def test_a_mistake_in_a_section_says_what_belongs_there(options, message):
     with pytest.raises(ConfigError, match=message):
         create_agent("native", **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"include_ignored": [".venv"]},
+        {"check_timeout": 5},
+        {"network": False, "permission_mode": "permissive"},
+    ],
+)
+async def test_an_option_with_no_use_is_refused_in_a_run_but_not_as_a_default(
+    scripted_model, tmp_path, options
+):
+    scripted_model.script(say("Done."))
+    async with create_agent("native", repo_path=tmp_path, **options) as agent:
+        with pytest.raises(ConfigError, match=next(iter(options))):
+            await agent.run("Go.", **options)
+        assert (await agent.prompt("Go.")).text == "Done."

@@ -17,6 +17,7 @@ from code_agent.events import Event, StatusEvent
 from code_agent.options import Options
 from code_agent.permissions.calls import WRITERS, Allow, ApprovalRequest, Call, Deny, path_arguments
 from code_agent.permissions.policy import Policy, Question, Reach, Verdict
+from code_agent.permissions.repo_rules import judge_call
 from code_agent.tools.builtin import preview
 
 log = logging.getLogger("code_agent")
@@ -161,8 +162,8 @@ class Gate:
 
     async def _judge(self, call: Call, read_only: bool) -> Verdict:
         if call.name == "Bash" and len(call.input["command"]) > _LONG_LINE:
-            return await asyncio.to_thread(self._policy.judge, call.name, call.input)
-        return self._policy.judge(call.name, call.input, read_only=read_only)
+            return await asyncio.to_thread(judge_call, self._policy, call, read_only)
+        return judge_call(self._policy, call, read_only)
 
     def _obey(self, call: Call, answer: object) -> Call:
         if isinstance(answer, Allow):

@@ -1,5 +1,6 @@
 """The caller's hooks, in Claude Code's shape on every adapter."""
 
+import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -8,9 +9,11 @@ from typing import Any
 
 from code_agent.callbacks import invoke
 from code_agent.errors import ConfigError, unknown
-from code_agent.permissions.calls import WRITERS, Deny
+from code_agent.permissions.calls import BUILT_IN, WRITERS, Deny
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")
+
+_LIST = re.compile(r"[\w|, -]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +32,38 @@ class Hook:
             return True
         names += ("Task",) if "Agent" in names else ()
         names += _other_names(names[0]) if self.travels else ()
-        if re.fullmatch(r"[\w|, -]+", self.matcher):
+        names += (f"mcp__{names[0].replace('.', '__', 1)}",) if "." in names[0] else ()
+        if _LIST.fullmatch(self.matcher):
             return any(each.strip() in names for each in re.split(r"[|,]", self.matcher))
         return any(re.search(self.matcher, name) for name in names)
+
+    def check_matcher(self, custom: Collection[str]) -> None:
+        """Refuse a slip that would keep the hook from running. `custom` is as for a rule.
+
+        A name like no other is accepted: it may be a tool that only some runs have.
+        """
+        matcher, known = self.matcher or "", [*sorted(BUILT_IN), "Task", *custom]
+        for part in re.split(r"\|(?![^(]*\))|,(?![^({]*[)}])", matcher):
+            name, meant = part.strip(), None
+            if name in known:
+                if part != name and not _LIST.fullmatch(matcher):
+                    meant = name
+                elif "," in matcher and not _LIST.fullmatch(matcher):
+                    meant = matcher.replace(",", "|")
+            elif f"{name.removeprefix('mcp__')}.*" in custom:
+                meant = f"{name}{'__' if name.startswith('mcp__') else ''}.*"
+            elif (rule := re.fullmatch(r"(\w+)\(.*\)", name)) and rule[1] in known:
+                meant = None if any(re.search(name, each) for each in known) else rule[1]
+            elif len(words := name.strip("\"'[]").split()) > 1 or name != name.strip("\"'"):
+                meant = "|".join(words) if set(words) <= set(known) else None
+            elif _LIST.fullmatch(matcher):
+                names = {each.lower(): each for each in known}
+                near = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.75)
+                meant = names[near[0]] if near and len(name) - len(near[0]) in (-1, 0, 1) else None
+            if meant:
+                raise ConfigError(
+                    f'In the hook matcher "{matcher}", "{part}" matches no tool; did you mean "{meant}"?'
+                )
 
     async def __call__(self, payload: Mapping[str, Any], call_id: str | None) -> Mapping[str, Any]:
         """Call it with as many of `(payload, call_id, context)` as it takes."""
@@ -74,6 +106,8 @@ def parse_hooks(table: object, where: str, events: Collection[str] = TOOL_EVENTS
             functions, matcher = fields.get("hooks"), fields.get("matcher")
             if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
                 raise shape
+            if not isinstance(matcher, str | None):
+                raise ConfigError(f'The matcher {matcher!r} in {where} must be text, such as "Write|Edit".')
             try:
                 re.compile("" if matcher in (None, "*") else str(matcher))
             except re.error as error:

@@ -6,14 +6,16 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from code_agent.errors import ConfigError, unknown
+from code_agent.loading import loading
 from code_agent.permissions.calls import BUILT_IN, READERS, WRITERS
+from code_agent.permissions.spelling import command_mistake, path_mistake, several_rules
 
 if TYPE_CHECKING:
     from code_agent.permissions.shell import Words
@@ -31,7 +33,7 @@ _KIN = {
 """The tools that do the same by another name, and that a bare rule therefore covers too."""
 
 
-def _wildcard(pattern: str) -> re.Pattern[str]:
+def wildcard(pattern: str) -> re.Pattern[str]:
     return re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*")))))
 
 
@@ -49,7 +51,7 @@ def _flags(words: Sequence[str | None]) -> set[str]:
 class CommandPattern:
     """`git push:*` or `git push *` for a start, `git status` for a whole command; `*` matches any text."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, forbids: bool = False) -> None:
         self.open = text.endswith((":*", " *", "\xa0*"))
         lexer = shlex.shlex(text[:-2] if self.open else text, posix=True, punctuation_chars=True)
         lexer.whitespace_split, lexer.commenters = True, ""
@@ -61,8 +63,11 @@ class CommandPattern:
             raise ValueError("a rule matches one command, so write one for each part of the line")
         if any(":*" in word for word in self.words):
             raise ValueError('":*" can only end it')
+        # Nobody runs `dd if=` as it stands: the rule is for the words that start so.
+        if forbids and self.open and re.search(r"^[^-].*=$|://", self.words[-1]):
+            self.words[-1] += "*"
         whole = _SEPARATOR.join(self.words)
-        self._forms = [_wildcard(whole), *([_wildcard(whole + _SEPARATOR + "*")] if self.open else [])]
+        self._forms = [wildcard(whole), *([wildcard(whole + _SEPARATOR + "*")] if self.open else [])]
         self._program = self.words[0].rpartition("/")[2]
         self._wild = "*" in whole
         self._operands = [word for word in self.words[1:] if not word.startswith("-")]
@@ -87,8 +92,7 @@ class CommandPattern:
         if self._wild or not self.open:
             known = arguments[: arguments.index(None)] if None in arguments else None
             fits = known is not None and all(
-                _wildcard(mine).match(str(theirs))
-                for mine, theirs in zip(self.words[1:], known, strict=False)
+                wildcard(mine).match(str(theirs)) for mine, theirs in zip(self.words[1:], known, strict=False)
             )
             return "maybe" if fits else "no"
         operands = self._starts(arguments)
@@ -114,7 +118,8 @@ class CommandPattern:
 
 @lru_cache(maxsize=4096)
 def _gitignore(pattern: str) -> re.Pattern[str]:
-    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+    with loading("pathspec"):
+        from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
     # The library hands brackets to `re`, for which these mean something else than for git.
     if any(re.search(r"[\[\\]|([-&|~])\1", inside) for inside in _BRACKETS.findall(pattern)):
@@ -193,6 +198,9 @@ def exact_rule(tool: str, path: str) -> str:
     """The rule for one absolute path."""
     # A rule's pattern is trimmed, which would make it one for another path, or for the whole folder.
     pattern = f"{_escape(path + '/')[:-2]}[{path[-1]}]" if path[-1:].isspace() else _escape(path)
+    if path_mistake(f"/{pattern}") or ")" in path:
+        signs = r"(\\.|\[\s\]$)|[^\w./-]"
+        pattern = re.sub(signs, lambda found: found[1] or f"\\{found[0]}", pattern, flags=re.DOTALL)
     return f"{tool}(/{pattern})"
 
 
@@ -207,10 +215,14 @@ class Rule:
     """The caller's tools that it is about."""
     command: CommandPattern | None = None
     anchors: tuple[Anchor, ...] = ()
+    call: Callable[[Mapping[str, Any]], bool] | None = None
+    """Whether it matches a call with these arguments. Only a repo's rules have one."""
+    source: str = ""
+    """The repo's file that it came from, unless it is the caller's."""
 
     @property
     def bare(self) -> bool:
-        return self.command is None and not self.anchors
+        return self.command is None and not self.anchors and self.call is None
 
     def covers(self, tool: str) -> bool:
         return tool in self.tools if tool in BUILT_IN else self.bare and bool(self.names.match(tool))
@@ -224,20 +236,29 @@ class Rule:
 
 
 def parse_rule(
-    text: str, kind: str, folders: Sequence[Path], custom: Collection[str] = (), *, virtual: bool = False
+    text: str,
+    kind: str,
+    folders: Sequence[Path],
+    custom: Collection[str] = (),
+    *,
+    virtual: bool = False,
+    as_written: bool = False,
 ) -> Rule:
     """Read one entry of `tools.<kind>`. `custom` has the caller's tools, and `server.*` for each server.
 
     `virtual` folders are a backend's, so the host's symbolic links say nothing about them.
+    `as_written` takes a pattern that looks like a mistake for what it says.
     """
     where = f"tools.{kind}"
+    if not as_written and (rules := several_rules(text.strip())):
+        raise ConfigError(f'The rule "{text}" in {where} is malformed: it is a list; {_advice(rules)}')
     shape = re.fullmatch(r"([^()]+)(?:\((.*)\))?", text.strip(), re.DOTALL)
     if not shape:
         closed = f'did you mean "{text.strip()})"?' if text.find("(") > 0 and ")" not in text else None
         advice = closed or 'write it like "Bash", "Bash(git push:*)" or "Read(.env)".'
         raise ConfigError(f'The rule "{text}" in {where} is malformed; {advice}')
     name, inner = shape[1].rstrip(), shape[2] and shape[2].strip()
-    names = _wildcard(name)
+    names = wildcard(name)
     tools = {tool for tool in BUILT_IN if names.match(tool)}
     server = name.partition(".")[0] + ".*" if "." in name else None
     if not tools and server not in custom and not any(map(names.match, custom)):
@@ -250,12 +271,13 @@ def parse_rule(
     try:
         if not inner:
             raise ValueError(f'its brackets are empty; did you mean "{name}"?')
-        if name == "Bash":
-            return Rule(text, frozenset(tools), names, command=CommandPattern(inner))
-        if name not in READERS | WRITERS:
+        if name != "Bash" and name not in READERS | WRITERS:
             raise ValueError(f'only Bash and the file tools take a pattern; did you mean "{name}"?')
-        if inner.endswith(":*"):
-            raise ValueError(f'":*" is for commands; did you mean "{name}({inner[:-2].rstrip("/")}/**)"?')
+        if not as_written and (mistake := (command_mistake if name == "Bash" else path_mistake)(inner)):
+            meant = [f"{name}({each})" for each in mistake.meant]
+            raise ValueError(f"{mistake.cause}; {_advice(meant)}" if meant else mistake.cause)
+        if name == "Bash":
+            return Rule(text, frozenset(tools), names, command=CommandPattern(inner, forbids=forbids))
         # An edit shows what it replaces, so a file that cannot be read cannot be edited either.
         family = WRITERS if name in WRITERS else READERS | WRITERS if forbids else READERS
         anchors = tuple(_anchors(inner, folders))
@@ -267,6 +289,11 @@ def parse_rule(
     except ValueError as error:
         problem = str(error) if str(error).endswith("?") else f"{error}."
         raise ConfigError(f'The rule "{text}" in {where} is malformed: {problem}') from error
+
+
+def _advice(rules: Sequence[str]) -> str:
+    quoted = " and ".join(f'"{each}"' for each in rules)
+    return f"did you mean {'the separate rules ' * (len(rules) > 1)}{quoted}?"
 
 
 def _refuse_name(name: str, where: str, custom: Collection[str]) -> None:

@@ -63,6 +63,17 @@ async def test_each_adapter_gives_the_same_events_and_result(fleet):
     assert native == claude == codex
 
 
+async def test_the_clones_own_deny_rules_hold(fleet):
+    folder, url = fleet.repo()
+    (folder / ".claude").mkdir()
+    (folder / ".claude/settings.json").write_text('{"permissions": {"deny": ["Edit(/kept.py)"]}}')
+    fleet.commit(folder)
+    fleet.model.script([write("kept.py", "1\n"), write("new.py", "1\n")], say("Done."), when="Mind the repo")
+    async with fleet.agent("native") as agent:
+        result = await agent.prompt("Mind the repo", repo_url=url)
+    assert ([each.path for each in result.files], len(result.denials)) == (["new.py"], 1)
+
+
 async def test_approvals_steering_output_and_cancel(fleet):
     _, url = fleet.repo()
     commands = [shell(f"touch {name}") for name in ("denied", "raises", "asked", "always", "always")]

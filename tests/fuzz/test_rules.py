@@ -12,6 +12,7 @@ from code_agent.errors import ConfigError
 from code_agent.permissions import shell
 from code_agent.permissions.rules import exact_rule, parse_rule
 from code_agent.permissions.shell import parse
+from code_agent.permissions.spelling import command_mistake, path_mistake, several_rules
 
 from .damage import assert_linear, fuzz, spliced, splices, texts
 
@@ -171,6 +172,17 @@ def test_the_longest_line_is_read_whole():
 
 def test_time_grows_with_an_option():
     assert_linear(lambda n: parse(f"sh -{'c' * n}C"), 16_000)
+
+
+@pytest.mark.parametrize("piece", ["a", "a,", "{a,", "(", " ", "a/", "'", "["])
+@pytest.mark.parametrize("tool", ["Read", "Bash"])
+def test_time_grows_with_a_pattern(tool, piece):
+    def work(n):
+        text = f"x{piece * n}x"
+        several_rules(f"{tool}({text})")
+        (path_mistake if tool == "Read" else command_mistake)(text)
+
+    assert_linear(work, 4000)
 
 
 def test_time_grows_with_the_rule():

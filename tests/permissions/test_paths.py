@@ -95,7 +95,7 @@ def test_the_rule_that_a_question_suggests_settles_it():
         ("WebFetch(domain:a.com)", 'did you mean "WebFetch"?'),
         ("mcp__github__create_issue", 'did you mean "github.create_issue"?'),
         ("gihtub.create_issue", 'did you mean "github.create_issue"?'),
-        ("Read, Write", "Unknown tool"),
+        ("Read, Write", "separate rules"),
         ("", "malformed"),
     ],
 )
