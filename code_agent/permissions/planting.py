@@ -68,11 +68,11 @@ def _places(folders: Sequence[Path], path: str) -> Iterator[str]:
 def _shapes_a_repository(path: Path) -> bool:
     """Git takes any folder with the right entries for a repository, whatever its name."""
     if path.name.casefold() == "head" and any(
-        (path.parent / name).exists() for name in ("refs", "commondir")
+        os.path.lexists(path.parent / name) for name in ("refs", "commondir")
     ):
         return True
     steps = (step for step in (path, *path.parents) if step.name.casefold() in _GIT_PARTS - {"head"})
-    return any(os.path.lexists(head := step.parent / "HEAD") and not head.is_dir() for step in steps)
+    return any(os.path.lexists(head := step.parent / "HEAD") and not os.path.isdir(head) for step in steps)
 
 
 @lru_cache(maxsize=4)

@@ -111,10 +111,13 @@ class Watch:
 
     def keep(self, path: str) -> None:
         """Take what is at this path now for the user's."""
+        self.fixed.discard(path)  # replacing a file takes its mask away
+        self._links.pop(path, None)
         for file in _files(path):
-            self._stamps[file] = _stamp(file)
-            if os.path.islink(file):
-                self._links[file] = os.readlink(file)
+            with suppress(OSError):  # a running command may just have removed it
+                self._stamps[file] = _stamp(file)
+                if os.path.islink(file):
+                    self._links[file] = os.readlink(file)
 
     def sweep(self) -> list[Change]:
         """It can be called at any time, and again."""

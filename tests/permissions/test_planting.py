@@ -287,6 +287,19 @@ def test_a_background_command_is_watched_while_others_run(box, repo):
     ]
 
 
+def test_a_file_tool_can_replace_and_delete_while_a_command_runs(box, repo):
+    file, link = put(repo / ".mcp.json"), repo / ".claude"
+    link.symlink_to("elsewhere")
+    (one := box()).start("background")
+    put(repo / "draft", "approved").replace(file)
+    link.unlink()
+    one.keep([file, link])
+    one.run("true")
+    assert (file.read_text(), link.is_symlink(), one.note) == ("approved", False, "")
+    file.write_text("as the background command now could")
+    assert ".mcp.json.disabled" in one.leave("background")
+
+
 def test_a_harmless_file_cannot_keep_a_second_name(box, repo):
     box().run("mkdir .vscode; echo {} > plain; ln plain .vscode/settings.json")
     assert os.listdir(repo / ".vscode") == ["settings.json.disabled"]
