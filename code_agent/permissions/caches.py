@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,17 +36,17 @@ def variables(scratch: Path, *, network: bool) -> dict[str, str]:
     return {name: str(scratch / folder) for name, folder in folders.items()} | _SWITCHES
 
 
-def furnish(scratch: Path, env: Mapping[str, str], closed: Sequence[Path]) -> None:
+def furnish(scratch: Path, env: Mapping[str, str], closed: Callable[[Path], bool]) -> None:
     """Link the user's installations and settings into the new folders, but for those that are closed."""
     home = Path(env.get("HOME", "/"))
     for name, usual, patterns in (
         ("XDG_CACHE_HOME", ".cache", _INSTALLED),
-        ("CARGO_HOME", ".cargo", ["config.toml", "config"]),
+        ("CARGO_HOME", ".cargo", ["config.toml", "config", "credentials.toml", "credentials"]),
     ):
         source = Path(env.get(name) or home / usual)
         with suppress(OSError):
             found = [path for pattern in patterns for path in source.glob(pattern)]
-            if found := [path for path in found if set(closed).isdisjoint(_real(path).parents)]:
+            if found := [path for path in found if not closed(_real(path))]:
                 # It is built where no command can write, since one could put a link in the way.
                 draft = Path(tempfile.mkdtemp(dir=scratch.parent))
                 for path in found:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -106,6 +106,7 @@ class _Survey:
             self._open(next((str(each) for each in above if os.path.lexists(each / ".git")), ""))
         for env in (os.environ, given):
             self._open_programs(env)
+        self._open_linked_programs()
         for variable in filter(None, toolchains.SETTINGS.values()):
             if path := given.get(variable) or given.get(variable.lower(), ""):
                 self._open(path)
@@ -153,13 +154,23 @@ class _Survey:
         for name in toolchains.PROGRAM_VARIABLES:
             self._open(env.get(name, ""))
         for entry in _paths(env.get("PATH", "")):
-            if "/." not in entry and not self._secrets.closes(entry):
-                continue
-            self._open(entry)
-            above, _, name = entry.rstrip("/").rpartition("/")
-            if name in ("bin", "shims") and self._secrets.closes(os.path.realpath(above)):
-                for each in self._list(above).keys() & toolchains.BESIDE_PROGRAMS:
-                    self._open(f"{above}/{each}")
+            if "/." in entry or self._secrets.closes(entry):
+                self._open(entry)
+                self._open_beside(entry)
+
+    def _open_linked_programs(self) -> None:
+        """An installer often leaves only a link on the PATH."""
+        for link in (*self._links_in(f"{self._home}/.local/bin"), *self._links_in(f"{self._home}/bin")):
+            real = self._follow(link)
+            if real and self._secrets.closes(real) and os.path.isfile(real) and os.access(real, os.X_OK):
+                self._open(real)
+                self._open_beside(os.path.dirname(real))
+
+    def _open_beside(self, programs: str) -> None:
+        above, _, name = programs.rstrip("/").rpartition("/")
+        if name in ("bin", "shims") and self._secrets.closes(os.path.realpath(above)):
+            for each in self._list(above).keys() & toolchains.BESIDE_PROGRAMS:
+                self._open(f"{above}/{each}")
 
     def _open(self, path: str, *, missing: bool = False) -> None:
         if real := self._follow(path):
@@ -219,10 +230,9 @@ class _Survey:
         return None
 
     def _places(self, name: str, *, missing: bool = False) -> Iterator[str]:
-        shared = next((each for each in self._shared if name.startswith(f"{each}/")), None)
+        shared, below, first = _split(name)
         for folder in self._shared[shared] if shared else [self._home]:
-            below = name[len(shared) + 1 :] if shared else name
-            if missing or below.partition("/")[0] in self._list(folder):
+            if missing or first in self._list(folder):
                 yield f"{folder}/{below}"
 
     def _may_exist(self, path: str) -> bool:
@@ -243,6 +253,14 @@ class _Survey:
 
     def _in_workspace(self, path: str) -> bool:
         return any(_within(path, folder) for folder in self._folders)
+
+
+@cache
+def _split(name: str) -> tuple[str, str, str]:
+    """The shared folder that a known name is in, if any; the rest of the name; and that one's first part."""
+    shared = next((each for each in toolchains.SHARED if name.startswith(f"{each}/")), "")
+    below = name.removeprefix(f"{shared}/")
+    return shared, below, below.partition("/")[0]
 
 
 @lru_cache(maxsize=128)

@@ -117,6 +117,7 @@ class Sandbox:
     def close(self) -> str:
         """Note the end of the task. Returns what the caller must be told."""
         self._holding.close()
+        self._held.clear()
         return "\n".join(filter(None, [self._stand_ins.close(), self._planting.close()]))
 
     def terms(self) -> str:
@@ -129,8 +130,9 @@ class Sandbox:
         network = "" if self._policy.network else ", and have no network"
         return (
             f"Commands run in a sandbox: they can {writes} (.git is read-only), have a private $TMPDIR for "
-            f"temporary files{network}. If a command needs more, call the shell tool again with its option "
-            "to run outside the sandbox; the user may be asked to approve that."
+            f"temporary files{network}. Of the home folder's hidden entries they see only toolchains, and "
+            "settings without credentials. If a command needs more, call the shell tool again with its "
+            "option to run outside the sandbox; the user may be asked to approve that."
         )
 
     def explain(self, reach: Reach, output: str) -> str:
@@ -143,8 +145,8 @@ class Sandbox:
             )
         if self.confines(reach) and self._hidden_files.search(tail):
             hints.append(
-                "The home folder's hidden entries look missing, but for toolchains. The user can open one "
-                "with a rule such as Read(~/.name/**) in tools.auto_approve."
+                "A closed entry of the home folder looks missing. The user can open it with a rule such as "
+                "Read(~/.name/**) in tools.auto_approve."
             )
         if not (self.confines(reach) or self._denied) or not (hints or _STOPPED.search(tail)):
             return ""
@@ -188,7 +190,12 @@ class Sandbox:
             raise OSError(TOO_MANY)
         if self.confines(reach) and not self._furnished:
             self._furnished = True
-            caches.furnish(self._scratch, self.env, denied)
+
+            def closed(path: Path) -> bool:
+                hidden = secrets.closes(str(path)) and str(path) not in secrets.cleaned
+                return hidden or any(map(path.is_relative_to, denied))
+
+            caches.furnish(self._scratch, self.env, closed)
         search_path = [Path(entry) for entry in self.env.get("PATH", "").split(":") if entry.startswith("/")]
         home = Path(self.env.get("HOME", "/"))
         return Confinement(

@@ -115,7 +115,9 @@ def test_programs_in_an_unknown_hidden_folder_run(box, home, monkeypatch):
     os.environ["PATH"] += f":{home}/.odd/bin"
     python = put(home / ".envs/one/lib/module.py")
     monkeypatch.setattr(sys, "prefix", str(home / ".envs/one"))
-    assert box().run("odd") == "ran\n"
+    put(home / ".linked/bin/tool", "#!/bin/sh\necho linked\n").chmod(0o755)
+    link(home / ".local/bin/tool", "../../.linked/bin/tool")
+    assert box().run("odd; ~/.local/bin/tool") == "ran\nlinked\n"
     assert box().readable(put(home / ".odd/login.yml"), put(home / ".envs/other"), python) == [python]
 
 
@@ -159,6 +161,12 @@ def test_only_the_workspaces_own_hidden_repository_is_open(box, home):
 def test_a_rule_opens_what_it_spells(box, home, rule, count):
     files = [put(home / name) for name in (".tool/a.json", ".tool/b", ".other")]
     assert box(auto_approve=[f"Read({rule})"]).readable(*files) == files[:count]
+
+
+def test_cargo_finds_the_credentials_that_a_rule_opens(box, home):
+    put(home / ".cargo/credentials.toml")
+    boxes = [box(network=True, auto_approve=rules) for rules in ([], ["Read(~/.cargo/credentials.toml)"])]
+    assert [each.run("cat $CARGO_HOME/credentials.toml 2>/dev/null") for each in boxes] == ["", "made-up\n"]
 
 
 def test_a_denial_holds_in_what_is_open_or_cleaned(box, home):
