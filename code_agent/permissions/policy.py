@@ -346,11 +346,11 @@ def own_stores(private: Sequence[Path]) -> list[Path]:
 
 
 def _denied(rule: Rule) -> str:
-    return f"The rule {rule.text} in tools.deny forbids this."
+    return f"The rule {rule.text} in {rule.source or 'tools.deny'} forbids this."
 
 
 def _asked(rule: Rule) -> Question:
-    return Question(f"the rule {rule.text} in tools.ask matches")
+    return Question(f"the rule {rule.text} in {rule.source or 'tools.ask'} matches")
 
 
 def _has_bare(rules: list[Rule], tool: str) -> bool:

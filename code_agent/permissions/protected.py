@@ -27,7 +27,7 @@ _TOKEN = (
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|ya29\.[\w-]{20,}|(?:npm|hf|gsk)_[A-Za-z0-9]{30,}"
     r"|pypi-AgE[\w-]{30,}|[sr]k_(?:live|test)_\w{16,}|sk-(?=[\w-]{0,40}(?:[A-Z]|[a-z0-9]{24}))[\w-]{20,}"
     r"|SG\.[\w-]{20,}\.[\w-]{20,}|hv[sb]\.[\w-]{20,}|dckr_pat_[\w-]{20,}|do[opr]_v1_\w{40,}"
-    r"|AGE-SECRET-KEY-\w+|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|AGE-SECRET-KEY-\w+|eyJ[\w-]{8,512}\.[\w-]{8,}\.[\w-]*)"
 )
 _WORD = r"(?:passw(?:or)?d|passphrase|(?<![a-z])pwd|secret|token|(?:api|access|account|secret)[_-]?key)"
 _QUOTED = r"""(?:"(?:\\.|[^"\\\n])*"|'[^'\n]*')"""
@@ -41,7 +41,7 @@ _IN_TEXT = (
     (rf"""(?i)(?<=[?&])(?:[\w.-]*(?:{_WORD}|signature|credential)|key|sig|auth)=[^&\s"']*&?""", ""),
     (rf"""(?i)({_WORD}["']?\s*[:=]\s*){_QUOTED}""", r'\1""'),
     (rf"""(?i)(?<![\w.-])[\w.-]*{_WORD}=(?:\{{[^}}]*\}}|[^\s;"']+);?""", ""),
-    (rf"(?i)--[\w-]*{_WORD} +[^\s-]\S*", ""),
+    (rf"(?i)--[\w-]{{0,64}}{_WORD} +[^\s-]\S*", ""),
 )
 
 
