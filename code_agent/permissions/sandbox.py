@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from code_agent import processes
-from code_agent.permissions import caches, stores
+from code_agent.permissions import caches, stores, toolchains
 from code_agent.permissions.confinement import TOO_MANY, Confinement
 from code_agent.permissions.finder import Finder
 from code_agent.permissions.home import Secrets
@@ -167,7 +167,10 @@ class Sandbox:
             call_id,
             policy.folders if writable is None else writable,
             confined=writable is not None,
-            denied=[path for rule, paths in denials if not rule.covers("Read") for path in paths],
+            denied=[
+                *(path for rule, paths in denials if not rule.covers("Read") for path in paths),
+                *_missing_at_login(writable or ()),
+            ],
             closed=[path for rule, paths in denials if rule.covers("Read") for path in paths],
             opened=repository if reach == "git" and writable is not None else None,
         )
@@ -279,6 +282,12 @@ class _Matches:
 
     def reaches(self, folder: str) -> bool:
         return any(folder.startswith(root) and folder.count("/") <= depth for root, depth in self.roots)
+
+
+def _missing_at_login(writable: Iterable[Path]) -> list[Path]:
+    home = Path(os.path.realpath(Path.home()))
+    names = toolchains.RUN_AT_LOGIN if any(map(home.is_relative_to, writable)) else ()
+    return [home / name for name in names if not os.path.lexists(home / name)]
 
 
 def _belongs(repository: Repository, workspace: Path) -> bool:

@@ -77,6 +77,9 @@ PROJECT = """
 """.split()
 """A project's own files, which are open if the home folder is the workspace."""
 
+RUN_AT_LOGIN = ".ssh .profile .bashrc .bash_profile .bash_login .zshenv .zprofile .zshrc".split()
+"""A command cannot leave one of these where it was missing."""
+
 CREDENTIALS = """
 .ssh .aws .azure .gnupg .kube .netrc .git-credentials .pgpass .pypirc .vault-token .password-store
 .docker/config.json .cargo/credentials .cargo/credentials.toml .terraform.d/credentials.tfrc.json

@@ -51,6 +51,13 @@ def test_only_toolchains_are_open(box, home, workspace, mode):
     assert (home / "visible/made").exists() == (mode == "auto" and workspace in (".", ".."))
 
 
+def test_a_command_in_the_home_folder_leaves_nothing_for_the_next_login(box, home):
+    profile = put(home / ".profile")
+    box(home).run("mkdir .ssh; touch .ssh/config .zshrc; echo changed > .profile")
+    assert [(home / name).exists() for name in (".ssh", ".zshrc", ".zshrc.disabled")] == [False, False, True]
+    assert profile.read_text() == "made-up\n"
+
+
 def test_a_crowded_home_is_closed_too(box, home, monkeypatch):
     monkeypatch.setattr(screens, "_MAX_SHOWN", 1)
     closed, opened = ([put(home / name) for name in names] for names in (CLOSED, OPEN))
