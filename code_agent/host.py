@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,8 +18,12 @@ from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, To
 from code_agent.permissions.calls import BUILT_IN, OUTPUT, WRITERS, Call, Decision, accesses
 from code_agent.permissions.gate import BadInput, Refusal
 from code_agent.permissions.policy import Reach
+from code_agent.permissions.sandbox import Sandbox
+from code_agent.permissions.witness import Witness, witness
 from code_agent.result import Denial, ToolCall
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
+from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.scopes import Scope
 
 if TYPE_CHECKING:
     from code_agent.run import Run
@@ -35,8 +39,13 @@ class _Open:
     call: Call
     reach: Reach | None = None
     """Set once the gate has let it through."""
-    writes: bool = False
-    targets: Sequence[Path] = ()
+    sandbox: Sandbox | None = None
+    """That of a command on the host."""
+    writing: tuple[Reporter, Scope] | None = None
+    background: asyncio.Future[Any] | None = None
+
+    def goes_on(self, work: asyncio.Future[Any]) -> None:
+        self.background = work
 
 
 class TaskHost:
@@ -60,6 +69,8 @@ class TaskHost:
         """Whether another request follows the reply that is not reported yet, for calls or steering."""
         self._said_this_turn = False
         self._all_ended = asyncio.Event()
+        self._untold: list[str] = []
+        """Notes about background commands, which go to the model with the next result."""
         self.heard = False
         """Whether the vendor has reported anything."""
 
@@ -151,8 +162,6 @@ class TaskHost:
         entry = self._begin(call)
         run.limits.patient.add(self._key(call))  # an approval has its own timeout
         try:
-            if run.reporter and self._may_write(call):
-                await run.reporter.ready()  # what a hook or an approver changes is in the diff too
             with run.inside():
                 permit = await run.gate.admit(call, read_only=self._reads_only(call))
             entry.call = permit.call
@@ -185,6 +194,8 @@ class TaskHost:
         else:
             self._end(entry, ToolOutput(message, is_error=True))
             self._report_step()
+        if entry.writing:
+            self._in_the_background(entry)
 
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any], *, call_id: str, vendor_name: str | None = None
@@ -222,6 +233,7 @@ class TaskHost:
             emit=self.emit,
             state=self._state,
             exits=run.tool_exits,
+            goes_on=self._open.get(call_id, _Open(call)).goes_on,
         )
         try:
             with run.inside(), run.trace.running(call_id, self._parent) if run.trace else nullcontext():
@@ -240,8 +252,6 @@ class TaskHost:
     def close(self) -> None:
         """Give every call that is still open its result. Nothing more is reported afterwards."""
         for entry in list(self._open.values()):
-            if entry.writes and self._run.reporter:
-                self._run.reporter.behind = True
             self._end(entry, ToolOutput("Interrupted before it ended.", is_error=True))
         self.record_text()
         self._goes_on = False
@@ -264,21 +274,38 @@ class TaskHost:
         """Have the baseline and the sandbox ready for a call that the gate lets through."""
         run, call = self._run, entry.call
         try:
-            if run.reporter and self._may_write(call):
-                touched = accesses(call.name, call.input)
-                real = run.plan.policy.real
-                entry.targets = [*{Path(real(*each)): None for each in touched if each[1] != "read"}]
-                await run.reporter.before_write(entry.targets)
-                entry.writes = True
-                run.reporter.behind |= bool(call.input.get("run_in_background"))
+            reporter = run.reporter if self._may_write(call) else None
+            if reporter:
+                await reporter.ready()
+            wrapper: tuple[str, ...] = ()
+            seen = None
             if call.name == "Bash" and run.plan.policy.runs_here(call.input):
-                return await asyncio.to_thread(run.sandbox.enter, self._key(call), reach)
+                entry.sandbox = run.sandbox
+                wrapper, seen = await asyncio.to_thread(self._enter, run.sandbox, call, reach, reporter)
+            if reporter:
+                touched, real = accesses(call.name, call.input), run.plan.policy.real
+                targets = [*{Path(real(*each)): None for each in touched if each[1] != "read"}]
+                # A hook, such as a formatter, may change other files too.
+                hooks = run.plan.overrides.hooks.get("PostToolUse", ())
+                hooked = any(hook.matches(call.name, call.vendor_name) for hook in hooks)
+                await reporter.before_write(
+                    scope := Scope() if hooked else Scope(targets or None, seen), targets
+                )
+                entry.writing = reporter, scope
         except TaskError as error:
             run.stop(error)
             raise Refusal(error.message) from error
         except Exception as error:
             raise Refusal(f"The sandbox cannot be set up: {error}.") from error
-        return ()
+        return wrapper
+
+    def _enter(
+        self, sandbox: Sandbox, call: Call, reach: Reach, reporter: Reporter | None
+    ) -> tuple[tuple[str, ...], Witness | None]:
+        words, policy, site = sandbox.enter(self._key(call), reach), self._run.plan.policy, self._run.site
+        watched = reporter and not reporter.alone and sandbox.confines(reach)
+        seen = witness(policy.folders, sandbox.env, site.folder) if site and watched else None
+        return (*(seen.words if seen else ()), *words), seen
 
     async def _finish(self, call_id: str, output: ToolOutput) -> str:
         run, entry = self._run, self._open.get(call_id)
@@ -289,26 +316,49 @@ class TaskHost:
             run.stop(error)
             raise error
         self._end(entry, output)
-        call, notes = entry.call, []
-        if call.name == "Bash" and entry.reach and run.plan.policy.runs_here(call.input):
-            if not call.input.get("run_in_background"):
-                notes.append(await asyncio.to_thread(run.sandbox.leave, self._key(call)))
-            notes.append(run.sandbox.explain(entry.reach, output.text))
+        call = entry.call
+        notes, self._untold = self._untold, []
+        goes_on = entry.background or (
+            call.name == "Bash" and call.input.get("run_in_background") and not output.is_error
+        )
+        if entry.sandbox and entry.reach:
+            if not goes_on:
+                notes.append(await asyncio.to_thread(entry.sandbox.leave, self._key(call)))
+            notes.append(entry.sandbox.explain(entry.reach, output.text))
         if entry.reach:
             try:
                 with run.inside():
                     notes.append(await run.gate.after(call, run.conceal(output.text)))
             except TaskError as error:
                 run.stop(error)
-        if entry.writes and run.reporter:
-            try:
-                # A hook, such as a formatter, may have changed other files too.
-                hooked = "PostToolUse" in run.plan.overrides.hooks
-                await run.reporter.after_write(() if hooked else entry.targets, self._emit_late)
-            except TaskError as error:
-                run.stop(error)
+        if entry.background:
+            entry.background.add_done_callback(lambda _: self._in_the_background(entry))
+        elif not goes_on:
+            await self._report_writes(entry)
         self._report_step()
         return "\n".join(filter(None, notes))
+
+    async def _report_writes(self, entry: _Open) -> None:
+        if entry.writing:
+            reporter, scope = entry.writing
+            try:
+                await reporter.after_write(scope, self._emit_late)
+            except TaskError as error:
+                self._run.stop(error)
+
+    def _in_the_background(self, entry: _Open) -> None:
+        """Note the end of work that no call waits for. At the task's end, its own tidying does that."""
+
+        async def note() -> None:
+            if entry.sandbox and (
+                text := await asyncio.to_thread(entry.sandbox.leave, self._key(entry.call))
+            ):
+                self._untold.append(text)
+            await self._report_writes(entry)
+
+        if not self._run.ended.is_set():
+            self._run.afterwards.add(task := asyncio.create_task(note()))
+            task.add_done_callback(self._run.afterwards.discard)
 
     def _emit_late(self, event: Event) -> None:
         event.parent_call_id = self._parent

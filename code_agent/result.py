@@ -1,21 +1,18 @@
 """What a finished task gives."""
 
-import asyncio
-import logging
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from code_agent.errors import CodeAgentError, ConflictError, TaskError
 from code_agent.events import Outcome, Todo
-from code_agent.workspace.changes import FileChange
+from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.turns import Turn
 
 if TYPE_CHECKING:
-    from code_agent.backends.restoring import Restore
     from code_agent.sessions.catalog import Sessions
+    from code_agent.workspace.record import ChangeLog
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,24 +69,18 @@ class Check:
     duration_s: float
 
 
+@dataclass(slots=True, repr=False)
 class Delivery:
-    """Whether a task's patch is in the user's folder, and the sessions that record it."""
+    """Whether a task's change is in the user's folder, and what it takes to move it."""
 
-    def __init__(self, sessions: "Sessions | None", applied: bool, restore: "Restore | None" = None) -> None:
-        self.sessions, self.applied, self.restore = sessions, applied, restore
-
-    async def refresh(self, session_id: str, task_id: str) -> None:
-        """Learn of an apply or an undo that went through the session, as the command line's do."""
-        from code_agent.sessions.history import undoable
-
-        if self.sessions:
-            with suppress(CodeAgentError):  # no store, or the session is gone
-                history = await self.sessions.messages(session_id)
-                if any(each.role == "patch" and each.task_id == task_id for each in history):
-                    self.applied = any(each.task_id == task_id for each in undoable(history))
+    sessions: "Sessions | None"
+    applied: bool
+    changes: Changes = field(default_factory=Changes)
+    log: "ChangeLog | None" = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Delivery, (None, self.applied, self.restore)  # a store cannot be pickled
+        # A store cannot be pickled, and secrets must not be.
+        return Delivery, (None, self.applied, replace(self.changes, patch=b"", files=[]), self.log)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,6 +100,12 @@ class Result:
     patch: bytes = field(repr=False)
     """The exact change, for `git apply` in `repo_path`."""
     files: list[FileChange] = field(repr=False)
+    change: Literal["known", "unknown"] = "known"
+    """If unknown, the task may have changed any file, though `patch` and `files` are empty."""
+    outside_patch: Sequence[str] = ()
+    """What else the task changed: ignored files, new repositories, and files that hold secrets."""
+    unrestorable: Sequence[str] = ()
+    """What the task changed and undo cannot bring back."""
     tool_calls: list[ToolCall] = field(repr=False)
     denials: list[Denial]
     todos: list[Todo]
@@ -149,41 +146,30 @@ class Result:
         await self._deliver(applied=False)
 
     async def _deliver(self, *, applied: bool) -> None:
-        from code_agent.workspace.undo import apply, undo
+        from code_agent.workspace.delivery import Stored, apply, take_back
 
-        delivery = self._delivery
+        delivery, restore = self._delivery, self._delivery.changes.restore
+        change = Stored(
+            self.session_id, self.task_id, self.patch, delivery.changes.lacks, self.change == "known"
+        )
+        stored = delivery.sessions and delivery.sessions._changes()
 
         async def work() -> None:
+            if stored:  # an apply, undo or redo may have gone through the sessions, as the command line's do
+                delivery.applied = await stored.is_applied(change, self.repo_path, delivery.applied)
+            if self.files and not (applied or delivery.applied):
+                raise CodeAgentError("This change is not applied, so there is nothing to undo.")
             try:
-                await (apply if applied else delivery.restore or undo)(self.repo_path, self.patch)
+                move = restore or (apply if applied else take_back)
+                paths = await move(delivery.log, self.repo_path, change)
             except ConflictError as error:
                 if applied and delivery.applied:
                     message = "This change was applied already, so nothing was done."
                     raise ConflictError(message, files=error.files) from None
                 raise
             delivery.applied = applied
-            if delivery.sessions and self.files:
-                try:
-                    if applied:
-                        await delivery.sessions.note_apply(self.session_id, self.task_id, self.repo_path)
-                    else:
-                        await delivery.sessions.note_undo(self.session_id, self.task_id)
-                except CodeAgentError as error:  # the files have moved, so this is no failure
-                    logging.getLogger("code_agent").warning("The session does not show this: %s", error)
-                    delivery.sessions = None
+            if stored and (paths or self.files):
+                await stored.note(change, self.repo_path, paths, "apply" if applied else "undo")
 
         # In turn, or a task that is running there would report this as its own change.
-        turn = Turn(delivery.restore.claimed if delivery.restore else [self.repo_path])
-        try:
-            await turn.wait()
-            if self._isolated:
-                await delivery.refresh(self.session_id, self.task_id)
-            if self.files and not (applied or delivery.applied):
-                raise CodeAgentError("This change is not applied, so there is nothing to undo.")
-        except BaseException:
-            turn.release()
-            raise
-        # Once files move, that must be recorded, whatever becomes of the caller.
-        moving = asyncio.create_task(work())
-        moving.add_done_callback(lambda _: turn.release())
-        await asyncio.shield(moving)
+        await Turn(restore.claimed if restore else [self.repo_path]).do(work)

@@ -1,11 +1,13 @@
 """How one task runs, from its checked plan to its Result."""
 
 import asyncio
+import os
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from code_agent import processes
@@ -21,17 +23,22 @@ from code_agent.link import Link, Site
 from code_agent.logs import TaskLog
 from code_agent.meter import Meter
 from code_agent.permissions.gate import Gate
+from code_agent.permissions.planting import RUNS_LATER
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.plan import Plan
+from code_agent.programs import state_folder
 from code_agent.result import Check, Delivery, Denial, Result, ToolCall
 from code_agent.sessions.catalog import Sessions
+from code_agent.sessions.changes import change_log
 from code_agent.sessions.recorder import Recorder
 from code_agent.setups import Setups
 from code_agent.stream import EventStream
 from code_agent.tools.output import Output
 from code_agent.tracing import start_trace
 from code_agent.workspace.changes import Changes
+from code_agent.workspace.record import ChangeLog, Record
 from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.scopes import Scope
 from code_agent.workspace.shortfall import shortfall
 from code_agent.workspace.tracker import Tracker
 from code_agent.workspace.turns import Turn
@@ -74,9 +81,13 @@ class Run:
         self.tool_exits = AsyncExitStack()
         self.callers: set[asyncio.Task[Any] | None] = set()
         """The asyncio tasks that are in the caller's code on this task's behalf."""
+        self.afterwards: set[asyncio.Task[None]] = set()
+        """They take in what background commands did."""
         self.ended = threading.Event()
         self.error: TaskError | None = None
         self.worktree = Worktree(plan.mirror, plan.options.include_ignored) if plan.mirror else None
+        self._changes: ChangeLog | None = None
+        self._record: Record | None = None
         self._check: Check | None = None
         self._checking: asyncio.Task[Check] | None = None
         self._stopped = False
@@ -139,20 +150,40 @@ class Run:
         policy.scratch = site.scratch
         self.sandbox = self.setups.sandbox(site)
         if self.plan.can_write:
-            tracker = Tracker(policy.folders[0], unreadable=policy.unreadable, storage=site.folder)
+            self._changes = change_log(self.sessions.store)
+            self._record = self._changes.new(self.plan.repo_path, self.recorder.session_id, self.task_id)
+            # A workspace may hold the stores, which are written while calls run.
+            ours = [*self.sessions.places(), state_folder(), processes.temp_root()]
+            for store in policy.mounts.stores if policy.mounts else ():
+                ours += [store, Path(f"{store}-journal")]
+            tracker = Tracker(
+                policy.folders[0],
+                unreadable=policy.unreadable,
+                keys=self.plan.keys,
+                storage=site.folder,
+                private=ours,
+                record=self._record if self._in_place else None,
+            )
             self.reporter = self._make_reporter(tracker)
+
+    @property
+    def _in_place(self) -> bool:
+        return not (self.worktree or self.plan.policy.virtual)
 
     def _make_reporter(self, tracker: Tracker) -> Reporter:
         if self.plan.policy.mounts and self.site:
             from code_agent.backends.tracking import BackendTracker
 
-            return Reporter(BackendTracker(self.plan.policy, tracker, self.site.folder), self.conceal)
-        return Reporter(tracker, self.conceal)
+            return Reporter(
+                BackendTracker(self.plan.policy, tracker, self.site.folder), self.report, alone=False
+            )
+        return Reporter(tracker, self.report, alone=self.worktree is not None)
 
     async def before_connecting(self) -> None:
         self.meter.ready()  # the prices load while this process waits for the vendor
-        if self.reporter and self.plan.options.trust_repo:
-            await self.reporter.before_write(())  # the repo's hooks run as the vendor starts
+        own = (self.plan.policy.folders[0] / name for name in RUNS_LATER)
+        if self.reporter and self.plan.options.trust_repo and any(map(os.path.lexists, own)):
+            await self.reporter.before_write(Scope())  # the vendor runs the repo's hooks, at any time
 
     async def aside(self, setup: Setup, prompt: str, call_id: str) -> str:
         """One turn on a further connection of the current adapter. Returns its last message."""
@@ -243,22 +274,17 @@ class Run:
         self.dialogue.close_host()
         await self._attempt(self.log.aclose())
         await self._attempt(self.tool_exits.aclose())
+        await self._attempt(asyncio.gather(*self.afterwards))
         if self.site:
             if self.sandbox.unconfined:
                 await self._attempt(asyncio.to_thread(processes.kill_strays, self.site.marker))
             if note := await self._attempt(asyncio.to_thread(self.sandbox.close)):
                 self.warn(TaskError("bad_request", note))
         if self.reporter:
-            changes = await self._attempt(self.reporter.close(self.report)) or changes
+            changes = await self._attempt(self.reporter.close(self._fail)) or Changes(known=False)
         if changes.patch and (mirror := self.plan.mirror):
-            changes = await asyncio.to_thread(mirror.homeward, changes, self.plan.policy.unreadable)
-        if changes.restore:
-            whole, folder = changes.restore.for_session(self.plan.repo_path, changes.patch)
-            await self._attempt(self._report_shortfall(whole))
-            self.recorder.backend_patch(whole, folder)
-        elif changes.patch:
-            await self._attempt(self._report_shortfall(changes.patch))
-            self.recorder.patch(changes.patch, None if self.worktree else self.plan.repo_path)
+            changes = await asyncio.to_thread(mirror.homeward, changes)
+        await self._attempt(self._keep(changes))
         await self._attempt(self.dialogue.save())
         await self._attempt(self.recorder.aclose())
         if kept and not self._cut_short:
@@ -271,6 +297,25 @@ class Run:
             await self._attempt(self.meter.ready())
             self.stream.flush()
         return changes
+
+    async def _keep(self, changes: Changes) -> None:
+        """Put the net change in the session and the record, and tell the caller what they lack."""
+        isolated, patch = self.worktree is not None, changes.public
+        if changes.restore:
+            patch, folder = changes.restore.for_session(self.plan.repo_path, patch)
+            self.recorder.backend_patch(patch, folder)
+        else:
+            self.recorder.patch(
+                patch, None if isolated else self.plan.repo_path, lacks=changes.lacks, known=changes.known
+            )
+        if patch:
+            await self._attempt(self._report_shortfall(patch))
+        if (
+            (record := self._record)
+            and (self._in_place or isolated)
+            and (record.state or changes != Changes())
+        ):
+            await asyncio.to_thread(record.close, changes, isolated=isolated)
 
     async def _report_shortfall(self, patch: bytes) -> None:
         if error := await asyncio.to_thread(shortfall, patch, self.plan.mirror):
@@ -337,8 +382,11 @@ class Run:
             text=self.dialogue.text,
             output=self.output.value if self.output and status == "completed" else None,
             error=error,
-            patch=changes.patch,
+            patch=changes.public,
             files=changes.files,
+            change="known" if changes.known else "unknown",
+            outside_patch=changes.outside_patch,
+            unrestorable=changes.unrestorable,
             tool_calls=self.tool_calls,
             denials=self.denials,
             todos=next((event.todos for event in plans if event.parent_call_id is None), []),
@@ -347,5 +395,5 @@ class Run:
             check=self._check,
             team=self.team,
             _isolated=self.worktree is not None,
-            _delivery=Delivery(self.sessions, applied=self.worktree is None, restore=changes.restore),
+            _delivery=Delivery(self.sessions, self.worktree is None, changes, self._changes),
         )

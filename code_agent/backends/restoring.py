@@ -3,7 +3,7 @@
 import os
 import posixpath
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -14,11 +14,13 @@ from code_agent.backends.composite import within
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import Kind
-from code_agent.errors import CodeAgentError, TaskError
+from code_agent.errors import CodeAgentError, ConfigError, TaskError
+from code_agent.workspace.delivery import Stored, replay, take_back
 from code_agent.workspace.disk import EXECUTABLE, FILE, SYMLINK
 from code_agent.workspace.patch import sections
+from code_agent.workspace.record import ChangeLog
 from code_agent.workspace.shortfall import require_whole
-from code_agent.workspace.undo import apply, undo
+from code_agent.workspace.undo import undo
 
 MODES: dict[Kind, bytes] = {"file": FILE, "executable": EXECUTABLE, "link": SYMLINK}
 
@@ -28,9 +30,18 @@ _Files = dict[str, tuple[bytes, Kind]]
 class Restore:
     """The undo is tried on copies in a private folder, which finds any conflict, and then carried over."""
 
-    def __init__(self, mounts: Mounts | None, patches: Mapping[str, bytes]) -> None:
-        """`patches` are by the folder that each starts from."""
-        self._mounts, self._patches = mounts, patches
+    def __init__(
+        self,
+        mounts: Mounts | None,
+        patches: Mapping[str, bytes],
+        shown: bytes = b"",
+        lost: Sequence[str] = (),
+    ) -> None:
+        """`patches` are by the folder that each starts from, and `shown` is all of them less their secrets.
+
+        `lost` are ignored files that an added one may be the only copy of.
+        """
+        self._mounts, self._patches, self._shown, self._lost = mounts, patches, shown, lost
         self.claimed = [*mounts.claimed, *[mounts.workspace] * mounts.local] if mounts else []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,12 +50,17 @@ class Restore:
     def for_session(self, repo: Path, patch: bytes) -> tuple[bytes, Path]:
         """The whole change, and the folder whose undo comes upon it, which is none with no host disk."""
         local = bool(self._mounts and self._mounts.local)
-        return b"".join([patch * local, *self._patches.values()]), repo if local else Path(os.devnull)
+        return patch * local + self._shown, repo if local else Path(os.devnull)
 
-    async def __call__(self, repo: Path, patch: bytes) -> None:
-        """`patch` is the result's, which is the host's part if the host's disk is among the backends."""
+    async def __call__(self, log: ChangeLog | None, repo: Path, change: Stored) -> list[str]:
+        """`change` is the result's, which is the host's part if the host's disk is among the backends."""
         if (mounts := self._mounts) is None:
             raise CodeAgentError("This copy of the result has no backend; undo the original.")
+        if self._lost:
+            raise ConfigError(
+                f"Nothing was undone: the task moved or deleted {self._lost[0]!r}, which is ignored and has "
+                "no copy, so a file that it added may be the only one."
+            )
         for part in self._patches.values():
             require_whole(part, "undo")
         now: _Files = {}
@@ -58,12 +74,16 @@ class Restore:
                     then |= await mounts.to_thread(_collect, base, draft.name)
                 finally:
                     await mounts.to_thread(draft.cleanup)
-            await undo(repo, local := patch if mounts.local else b"")
+            paths = await take_back(log, repo, change) if mounts.local else []
             try:
                 await mounts.to_thread(_carry_over, mounts, self._patches, now, then)
             except OSError:
-                await apply(repo, local)
+                if paths and log and (record := log.find(repo, change.task_id)):
+                    await replay(repo, record, "redo")
+                    record.mark("backend")
                 raise
+            moved = sorted(path for path in {*now, *then} if now.get(path) != then.get(path))
+            return [*paths, *(path.removeprefix(os.path.join(mounts.top, "")) for path in moved)]
         except OSError as error:
             raise TaskError("internal", f"Cannot undo the change in the backend: {error}") from error
 

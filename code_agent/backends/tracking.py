@@ -19,10 +19,11 @@ from code_agent.errors import TaskError
 from code_agent.permissions.policy import Policy
 from code_agent.workspace import sizes
 from code_agent.workspace.changes import Changes, FileChange
+from code_agent.workspace.comparing import Secrets, compare
 from code_agent.workspace.git import Git, Processes, Stopped
+from code_agent.workspace.merging import without
 from code_agent.workspace.objects import Entry, Objects, object_id
-from code_agent.workspace.patch import sections
-from code_agent.workspace.snapshot import compare
+from code_agent.workspace.scopes import Scopes
 from code_agent.workspace.tracker import Tracker
 
 T = TypeVar("T")
@@ -38,16 +39,14 @@ class BackendTracker:
     def __init__(self, policy: Policy, host: Tracker, storage: Path) -> None:
         assert policy.mounts
         self._mounts, self._unreadable, self._storage = policy.mounts, policy.unreadable, storage
+        self._keys = [os.fsencode(key) for key in host.keys]
         self._host = host if self._mounts.local else None
         shells = self._mounts.shells if policy.offers("Bash") else {}
         homes = (self._mounts.environments[name] for name in shells)
         self._scanned = [
             each or "/" for each in (self._mounts.virtual if self._mounts.other_writers else homes)
         ]
-        # A PersistentBackend's file may lie in the workspace, and its changes are told as the backend's.
-        stores = (os.path.relpath(each, self._mounts.workspace) for each in self._mounts.stores)
-        self._stores = {os.fsencode(store + end) for store in stores for end in ("", "-journal")}
-        # Likewise in another backend's folder.
+        # A PersistentBackend's file may lie in another backend's folder, and its changes are told as its own.
         self._nested = tuple(
             f"{prefix}/{store.relative_to(root)}{end}"
             for prefix, backend in self._mounts.virtual.items()
@@ -60,7 +59,11 @@ class BackendTracker:
         self._reported: _Versions = {}
         self._seen: dict[str, tuple[str, Entry]] = {}
         self._ignored: dict[str, Ignored] = {}
-        self._existed: set[str] = set()
+        self._existed: dict[str, str] = {}
+        """The version of each file at the start, ignored or not."""
+        self._shared: set[str] = set()
+        """The files in which somebody else changed what the task had changed."""
+        self._commands = False
         self._places: dict[str, tuple[int, int]] = {}
         """Where each content lies in `_log`, by its object id."""
 
@@ -70,34 +73,39 @@ class BackendTracker:
         if self._scanned:
             await self._call(self._take_baseline)
 
-    async def watch(self, paths: Sequence[Path]) -> None:
-        local, others = self._split(paths)
-        if self._host and local:
-            await self._host.watch(local)
-        if others:
-            await self._call(lambda: self._watch(others))
-
-    async def step(self, paths: Sequence[Path] | None = None) -> list[FileChange]:
+    async def step(
+        self, paths: Sequence[Path] | None = None, scopes: Scopes | None = None, *, thorough: bool = False
+    ) -> list[FileChange]:
+        self._commands |= thorough
         local, others = (None, None) if paths is None else self._split(paths)
-        files = self._but_stores(await self._host.step(local)) if self._host and local != [] else []
-        return files + (await self._call(lambda: self._step(others)) if others != [] else [])
+        files = await self._host.step(local, scopes, thorough=thorough) if self._host and local != [] else []
+        return files + (await self._call(lambda: self._step(others, scopes)) if others != [] else [])
+
+    async def save(self, *, busy: bool) -> None:
+        if self._host:
+            await self._host.save(busy=busy)
 
     async def finish(self) -> Changes:
         host = await self._host.finish() if self._host else Changes()
-        if (files := self._but_stores(host.files)) != host.files:
-            kept = (
-                part for part in sections(host.patch) if (part.new_path or part.old_path) not in self._stores
-            )
-            host = Changes(b"".join(part.whole for part in kept), files)
-        parts = await self._call(
-            lambda: self._compare(self._start, self._reported | self._scan(), "--binary")
-        )
+        parts = await self._call(lambda: self._compare(self._start, self._reported, "--binary"))
+        gone, overwritten = await self._call(self._ignored_losses)
+        top = os.path.join(self._mounts.top, "")
+        beyond = sorted(path.removeprefix(top) for path in (*gone, *overwritten, *self._shared))
+        host = replace(host, unrestorable=[*host.unrestorable, *beyond])
         if not parts:
             return host
-        return Changes(
-            parts.get(self._mounts.top, host).patch,
-            host.files + [file for part in parts.values() for file in part.files],
-            Restore(self._mounts, {base: part.patch for base, part in parts.items()}),
+        files, shown = (
+            [file for part in parts.values() for file in part.files],
+            parts.get(self._mounts.top, host),
+        )
+        restore = Restore(
+            self._mounts,
+            {base: part.patch for base, part in parts.items()},
+            b"".join(part.public for part in parts.values()),
+            gone if any(file.change == "added" for file in files) else (),
+        )
+        return replace(
+            host, patch=shown.patch, secret=shown.secret, files=host.files + files, restore=restore
         )
 
     async def aclose(self) -> None:
@@ -147,9 +155,6 @@ class BackendTracker:
         except OSError as error:
             raise TaskError("crashed", f"Cannot diff the backend: {error}") from error
 
-    def _but_stores(self, files: list[FileChange]) -> list[FileChange]:
-        return [file for file in files if os.fsencode(file.path) not in self._stores]
-
     def _split(self, paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
         others = [str(path) for path in paths if not self._mounts.on_host(path)]
         patchable = [path for path in others if "/.git/" not in f"{path.lower()}/"]
@@ -169,7 +174,7 @@ class BackendTracker:
         for folder in self._scanned:
             found = self._walk(folder)
             self._ignored[folder] = ignored = Ignored(self._mounts, folder, found)
-            self._existed.update(info.path for info in found)
+            self._existed |= {info.path: info.version for info in found}
             self._follow(self._read(info for info in found if not ignored(info.path)))
 
     def _watch(self, paths: Sequence[str]) -> None:
@@ -184,11 +189,40 @@ class BackendTracker:
         self._start |= versions
         self._reported |= versions
 
-    def _step(self, paths: Sequence[str] | None) -> list[FileChange]:
+    def _step(self, paths: Sequence[str] | None, scopes: Scopes | None) -> list[FileChange]:
+        self._watch(paths or ())
         now = self._scan() if paths is None else self._look([path for path in paths if path in self._start])
+        covers = scopes.covering() if scopes else bool
+        for path, entry in now.items():
+            if entry != self._reported[path] and not covers(path):
+                self._take_out(path, entry)
         parts = self._compare(self._reported, now)
         self._reported |= now
         return [file for part in parts.values() for file in part.files]
+
+    def _take_out(self, path: str, theirs: Entry | None) -> None:
+        """Leave somebody else's edit out of the change."""
+        versions = self._start[path], self._reported[path], theirs
+        self._start[path], whole = without(
+            *versions, self._content, lambda data: self._keep("file", data).oid
+        )
+        self._reported[path] = theirs
+        if not whole and versions[0] != versions[1]:
+            self._shared.add(path)
+
+    def _ignored_losses(self) -> tuple[list[str], list[str]]:
+        """The ignored files that are gone, and those that were overwritten. None of them has a copy."""
+        ignored = [path for path in self._existed if path not in self._start and "/.git/" not in path]
+        if not (ignored and self._commands):
+            return [], []
+        now = {info.path: info.version for folder in self._scanned for info in self._walk(folder)}
+        gone = [path for path in ignored if path not in now]
+        return gone, [path for path in ignored if path in now and now[path] != self._existed[path]]
+
+    def _content(self, oid: str) -> bytes:
+        start, size = self._places[oid]
+        self._log.seek(start)
+        return self._log.read(size)
 
     def _look(self, paths: Sequence[str]) -> _Versions:
         versions: _Versions = {}
@@ -240,17 +274,18 @@ class BackendTracker:
         """The changes by the folder that their patch starts from. Outside the workspace, that is `/`."""
         top, groups = self._mounts.top, dict[str, dict[bytes, str]]()
         for path in (path for path, entry in new.items() if entry != old[path]):
-            read = (entry for entry in (old[path], new[path]) if entry and entry.is_read)
-            for start, size in (self._places[entry.oid] for entry in read):
-                self._log.seek(start)
-                self._objects.add(self._log.read(size))
+            for entry in (old[path], new[path]):
+                if entry and entry.is_read:
+                    self._objects.add(self._content(entry.oid))
             base = top if within(path, top) else "/"
             groups.setdefault(base, {})[os.fsencode(path[len(base) :].lstrip("/"))] = path
         parts = {}
         for base, paths in groups.items():
             before, after = ({name: side[path] for name, path in paths.items()} for side in (old, new))
             secret = {name for name, path in paths.items() if self._unreadable(Path(path))}
-            part = compare(self._git, self._objects, before, after, secret.__contains__, *options)
+            part = compare(
+                self._git, self._objects, before, after, Secrets(secret.__contains__, self._keys), *options
+            )
             parts[base] = part if base == top else replace(part, files=[*map(_absolute, part.files)])
         return parts
 

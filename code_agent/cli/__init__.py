@@ -25,6 +25,7 @@ _COMMANDS = {
     "attach": "follow or cancel a task on a fleet, and get its patch",
     "apply": "bring an isolated task's change to its folder",
     "undo": "take back the latest task's change",
+    "redo": "take back the latest undo",
     "sessions": "list, read and delete sessions",
     "memory": "list, add, search, forget and organise a repo's notes",
     "schema": "print the JSON Schema of events and of config files",

@@ -118,7 +118,7 @@ class Chat:
                 spans = await asyncio.to_thread(list, _changes(await self._patches()))
                 await asyncio.to_thread(self._screen.show, spans or [("No changes.\n", "")])
             case "/undo", ():
-                paths = await self._sessions.undo(self._session_id) if await self._patches() else []
+                paths = await self._sessions.undo(self._session_id) if await self._has_session() else []
                 self._screen.line(
                     "\n".join(f"undone {escaped(path)}" for path in paths) or "Nothing to undo."
                 )
@@ -155,10 +155,13 @@ class Chat:
         await earlier.aclose()
         self._screen.line(escaped(f"Now using {title(agent)}."))
 
-    async def _patches(self) -> list[Message]:
-        """Before its first turn a fork has none: they are its parent's."""
+    async def _has_session(self) -> bool:
+        """Before its first turn a fork has none: the changes are its parent's."""
         unborn = self._vendors.session.get("fork") and self._session_id == self._resumed
-        if self._session_id and not unborn and await self._is_stored(self._session_id):
+        return bool(self._session_id and not unborn and await self._is_stored(self._session_id))
+
+    async def _patches(self) -> list[Message]:
+        if self._session_id and await self._has_session():
             return undoable(await self._sessions.messages(self._session_id))
         return []
 

@@ -1,4 +1,4 @@
-"""What Ctrl-C and SIGTERM do while a command is at work."""
+"""What Ctrl-C, SIGTERM and SIGHUP do while a command is at work."""
 
 import os
 import signal
@@ -9,7 +9,11 @@ from typing import Any
 
 from code_agent.cli import exits
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def _signals() -> list[signal.Signals]:
+    """A closed terminal stops the work too, unless the program was started with `nohup`."""
+    hung_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hung_up]
 
 
 @contextmanager
@@ -26,12 +30,13 @@ def stopped_by_signals(stop: Callable[[], Coroutine[Any, Any, object]]) -> Itera
         elif time.monotonic() - first[0][0] > 1:
             os._exit(exits.INTERRUPTED)
 
-    for each in _SIGNALS:
+    signals = _signals()
+    for each in signals:
         loop.add_signal_handler(each, interrupt)
     try:
         yield
     finally:
-        for each in _SIGNALS:
+        for each in signals:
             loop.remove_signal_handler(each)
             signal.signal(each, signal.default_int_handler)
 
@@ -39,7 +44,7 @@ def stopped_by_signals(stop: Callable[[], Coroutine[Any, Any, object]]) -> Itera
 @contextmanager
 def unstoppable() -> Iterator[None]:
     """For apply and undo. Stopped, they would still move the files, but the session would not know."""
-    before = {each: signal.signal(each, signal.SIG_IGN) for each in _SIGNALS}
+    before = {each: signal.signal(each, signal.SIG_IGN) for each in _signals()}
     try:
         yield
     finally:

@@ -173,12 +173,18 @@ def summary(result: Result) -> Iterator[Span]:
         else:
             yield from [(f" +{file.added}", "green"), (f" -{file.removed}", "red")]
         yield "\n", ""
+    yield from (
+        (escaped(f"changed {path} (not in the patch)") + "\n", "dim") for path in result.outside_patch
+    )
+    yield from ((escaped(f"undo cannot bring back {path}") + "\n", "yellow") for path in result.unrestorable)
     if result.check:
         yield from check_spans(result.check, "The change")
     usage, count = result.usage, len(result.files)
+    none = "only ignored" if result.outside_patch else "no"
+    changed = f"{count or none} file{'' if count == 1 else 's'} changed"
     cached = f" ({usage.cached_input_tokens:,} cached)" if usage.cached_input_tokens else ""
     facts = [
-        f"{count or 'no'} file{'' if count == 1 else 's'} changed",
+        "change unknown" if result.change == "unknown" else changed,
         f"{usage.input_tokens:,} tokens in{cached}",
         f"{usage.output_tokens:,} out",
         "cost unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}",

@@ -26,6 +26,7 @@ from code_agent.workspace.changes import Changes
 from code_agent.workspace.disk import listed
 from code_agent.workspace.patch import left_out, sections
 from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.scopes import Scope
 from code_agent.workspace.tracker import Tracker
 from code_agent.workspace.undo import apply
 
@@ -120,6 +121,10 @@ class Attempt(Run):
             TaskError("limit", "The batch reached its budget. Raise it, and run it again.") if over else None
         )
 
+    @property
+    def _in_place(self) -> bool:
+        return False  # the clone goes with the attempt, so nothing is kept for undo
+
     def _make_reporter(self, tracker: Tracker) -> Reporter:
         tracker.patches = self.patches
         return _Steps(tracker, self)
@@ -155,7 +160,7 @@ class _Resuming(Dialogue):
 
 class _Steps(Reporter):
     def __init__(self, tracker: Tracker, attempt: Attempt) -> None:
-        super().__init__(tracker, attempt.conceal)
+        super().__init__(tracker, attempt.report, alone=True)
         self._attempt = attempt
         self._unsaved = False
 
@@ -163,15 +168,15 @@ class _Steps(Reporter):
     def stepping(self) -> bool:
         return not all(step.done() for step in self._steps)
 
-    async def before_write(self, paths: Sequence[Path]) -> None:
-        await super().before_write(paths)
+    async def before_write(self, scope: Scope, named: Sequence[Path] = ()) -> None:
+        await super().before_write(scope, named)
         # So only the step in flight can run twice, and a worker that is cut off writes no further.
         if self._unsaved:
             self._unsaved = False
             await self._attempt._save()
 
-    async def after_write(self, paths: Sequence[Path], emit: Callable[[Event], None]) -> None:
-        await super().after_write(paths, emit)
+    async def after_write(self, scope: Scope, emit: Callable[[Event], None]) -> None:
+        await super().after_write(scope, emit)
         self._unsaved = True
         self._attempt.mark()
 
@@ -182,7 +187,7 @@ class _Steps(Reporter):
             return [root / name.decode(errors="surrogateescape") for name in names]
 
         try:
-            await super().before_write(await asyncio.to_thread(named))  # they may be ignored files
+            await super().before_write(Scope(), await asyncio.to_thread(named))  # they may be ignored files
             for patch in patches:
                 if paths := left_out(patch):
                     self._attempt.warn(_too_large(paths, "They were lost when the task moved."))

@@ -1,28 +1,23 @@
 """`agent.sessions`: everything that can be done with stored sessions."""
 
-import asyncio
 import builtins
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import ExitStack, aclosing, asynccontextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from code_agent.errors import ConfigError
 from code_agent.loops import on_loop
 from code_agent.sessions.claims import Claim
 from code_agent.sessions.history import (
-    IN_BACKEND,
-    ISOLATED,
     inherited,
     interrupted,
-    paths,
-    unapplied,
-    undoable,
 )
 from code_agent.sessions.journal import Journal
 from code_agent.sessions.recorder import Recorder
@@ -30,7 +25,9 @@ from code_agent.sessions.records import Message, Session, encodable
 from code_agent.sessions.sqlite import SQLiteStore
 from code_agent.sessions.store import Saved, Store
 from code_agent.sessions.worker import Worker
-from code_agent.workspace.turns import Turn
+
+if TYPE_CHECKING:
+    from code_agent.sessions.changes import StoredChanges
 
 MAX_ID_LENGTH = 200
 
@@ -108,78 +105,35 @@ class Sessions:
 
         Gives its paths, or none if no change is left. Raises ConflictError rather than overwrite later edits.
         """
-        if id is not None and repo_path is None:
-            session, history = await self._load(id)
-            repo_path = next((patch.repo_path for patch in reversed(undoable(history))), session.repo_path)
-        folder = _real(repo_path or ".")
-        # In turn, or a task that is running there would report the undoing as its own change.
-        turn = Turn([folder])
-        try:
-            await turn.wait()
-            id = await self._last_to_change(folder) if id is None else id
-        except BaseException:
-            turn.release()
-            raise
-        # Once files move, the undo must be recorded, whatever becomes of the caller.
-        work = asyncio.create_task(self._undo(id, folder))
-        work.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(work)
+        return await self._changes().undo(id, None if repo_path is None else _real(repo_path))
+
+    async def redo(self, id: str | None = None, repo_path: Folder | None = None) -> builtins.list[str]:
+        """Take back the latest undo, of a session or else of a folder. It answers as `undo` does."""
+        return await self._changes().redo(id, None if repo_path is None else _real(repo_path))
 
     async def apply(self, id: str) -> builtins.list[str]:
         """Bring the session's latest isolated change to the folder that it was made for.
 
         Gives its paths, or none if there is none or it is applied. Raises ConflictError.
         """
-        from code_agent.workspace.undo import apply
+        return await self._changes().apply(id)
 
-        async def work() -> builtins.list[str]:
-            async with self._resumed(id) as recorder:
-                for patch in [each for each in unapplied(recorder.history) if each.task_id == task_id]:
-                    await apply(folder, patch.patch or b"")
-                    recorder.applied(patch, folder)
-                    return await Worker().run(paths, patch.patch)
-            return []
+    def _changes(self) -> "StoredChanges":
+        from code_agent.sessions.changes import StoredChanges
 
-        session, history = await self._load(id)
-        # Never an earlier one, or applying twice would bring an attempt that was passed over.
-        if not (made := [each for each in history if each.role == "patch" and each.name == ISOLATED]):
-            return []
-        task_id = made[-1].task_id
-        turn = Turn([folder := Path(made[-1].text or session.repo_path)])
-        try:
-            await turn.wait()
-        except BaseException:
-            turn.release()
-            raise
-        moving = asyncio.create_task(work())
-        moving.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(moving)
+        return StoredChanges(self.store, self._load, self._write)
 
-    async def note_apply(self, id: str, task_id: str, repo_path: Path) -> None:
-        """Record that an isolated task's patch was applied by other means."""
+    async def _write(self, id: str, write: Callable[[Recorder], None]) -> None:
+        """Add to a session, even one that is open in this process. One that is gone needs nothing."""
 
         async def note(recorder: Recorder) -> None:
-            for patch in [patch for patch in unapplied(recorder.history) if patch.task_id == task_id]:
-                recorder.applied(patch, repo_path)
+            write(recorder)
             await recorder.flush()
 
-        await self._note(id, note)
-
-    async def note_undo(self, id: str, task_id: str) -> None:
-        """Record that a task's patch was taken back by other means. A session that is gone needs no note."""
-
-        async def note(recorder: Recorder) -> None:
-            for patch in [patch for patch in undoable(recorder.history) if patch.task_id == task_id]:
-                recorder.undone(patch, await Worker().run(paths, patch.patch))
-            await recorder.flush()
-
-        await self._note(id, note)
-
-    async def _note(self, id: str, note: Callable[[Recorder], Coroutine[None, None, None]]) -> None:
         if (recorder := self._open.get(id)) and not recorder.closed:
             await on_loop(recorder.loop, note(recorder))
         elif self.store is not None and await self.store.get(id):
-            async with self._resumed(id) as recorder:
+            async with aclosing(await self._resume(id, None)) as recorder:
                 await note(recorder)
 
     async def open(
@@ -233,11 +187,6 @@ class Sessions:
             held.pop_all()
             return Recorder(session, history + interrupted(history), store, claim, stored=True)
 
-    @asynccontextmanager
-    async def _resumed(self, id: str) -> AsyncIterator[Recorder]:
-        async with aclosing(await self._resume(id, None)) as recorder:
-            yield recorder
-
     async def _claim_new(self, store: Store, chosen: str | None, held: ExitStack) -> tuple[str, Claim]:
         claim = Claim.on(store, id := _new_id(chosen))
         held.callback(claim.release)
@@ -253,33 +202,6 @@ class Sessions:
         source = Journal(Claim.on(self._store_of(parent_id), parent_id))
         await Worker().run(Journal(claim).copy, source, history)
         return replace(parent, id=id, label=None, parent_id=parent_id, created=now, updated=now), history
-
-    async def _last_to_change(self, folder: Path) -> str | None:
-        latest, when = None, 0.0
-        for session in [] if self.store is None else await self.store.patched(folder):
-            if session.updated < when:
-                break
-            saved = await self._store_of(session.id).load(session.id)
-            if saved and (patch := _latest_patch(saved[1], folder)) and patch.time > when:
-                latest, when = session.id, patch.time
-        return latest
-
-    async def _undo(self, id: str | None, folder: Path) -> builtins.list[str]:
-        from code_agent.workspace.undo import undo
-
-        if id is None:
-            return []
-        async with self._resumed(id) as recorder:
-            if (patch := _latest_patch(recorder.history, folder)) is None:
-                return []
-            if patch.name == IN_BACKEND:
-                raise ConfigError(
-                    f"Nothing was undone: the latest task of the session {id} changed files in a backend, "
-                    "which a session cannot reach. Call undo() on that task's result."
-                )
-            await undo(folder, patch.patch or b"")
-            recorder.undone(patch, changed := await Worker().run(paths, patch.patch))
-            return changed
 
     async def _load(self, id: str) -> Saved:
         if saved := await self._store_of(id).load(id):
@@ -321,14 +243,17 @@ def _claim(store: Store, id: str, held: ExitStack) -> Claim:
     return claim
 
 
-def _latest_patch(history: list[Message], folder: Path) -> Message | None:
-    return next((patch for patch in reversed(undoable(history)) if patch.repo_path == folder), None)
+def _forget(store: Store, id: str) -> None:
+    from code_agent.sessions.changes import change_log
+
+    change_log(store).forget(id)
 
 
 async def _remove(store: Store, id: str, claim: Claim) -> None:
-    # The journal first: one that outlived its session could never be found again.
+    # The files first: what outlived its session could never be found again.
     try:
         await Worker().run(Journal(claim).remove)
+        await Worker().run(_forget, store, id)
     except OSError as error:
         raise ConfigError(f"Cannot delete the session {id!r}: {error}. Check the folder.") from error
     await store.delete(id)

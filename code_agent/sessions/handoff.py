@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from code_agent.sessions.history import paths, unapplied, undoable
+from code_agent.sessions.history import REDONE, paths, unapplied, undoable
 from code_agent.sessions.records import Message, encodable
 
 _OPENING = """<session_record>
@@ -36,7 +36,8 @@ def handoff(history: Sequence[Message], budget: int = 120_000) -> str:
     entries = [
         each
         for each in history
-        if each.role != "patch" and (each.role != "diff" or (each.text and each.task_id not in undone))
+        if (each.role != "patch" or each.name == REDONE)
+        and (each.role != "diff" or (each.text and each.task_id not in undone))
     ]
     if not (entries or changes):
         return ""
@@ -58,7 +59,7 @@ def handoff(history: Sequence[Message], budget: int = 120_000) -> str:
         goal_room -= len(kept[place]) + _GAP_ROOM
         room -= len(kept[place]) + _GAP_ROOM
 
-    said, talk = newest("user", "undo"), newest("assistant", "tool_call")
+    said, talk = newest("user", "undo", "patch"), newest("assistant", "tool_call")
     diffs, results = newest("diff"), newest("tool_result")
     shares = ((said, 2), (talk, 2), (diffs, 2), (results, 1), (said, 1), (talk, 1), (diffs, 1))
     for places, parts in shares:
@@ -81,11 +82,15 @@ def handoff(history: Sequence[Message], budget: int = 120_000) -> str:
 def untold(history: Sequence[Message]) -> str:
     """What happened since the model's last turn that the vendor's own files do not hold; usually nothing."""
     since = takewhile(lambda message: message.role not in ("assistant", "tool_call"), reversed(history))
-    undone = [message.text for message in since if message.role == "undo"]
-    if not undone:
+    moves = [each for each in since if each.role == "undo" or (each.role == "patch" and each.name == REDONE)]
+    if not moves:
         return ""
+    did = " and ".join(
+        dict.fromkeys("undid" if each.role == "undo" else "put back" for each in reversed(moves))
+    )
+    undone = [each.text for each in moves]
     return (
-        "<session_record>\nSince your last turn, the user undid changes made in this session. Read these "
+        f"<session_record>\nSince your last turn, the user {did} changes made in this session. Read these "
         f"files again before you rely on them.\n{_quote(_lines(undone), 10_000)}{_CLOSING}"
     )
 
@@ -109,7 +114,9 @@ def _entry(message: Message, limit: int) -> str:
         limit = min(limit, _CALL_LENGTH)
     if message.role == "undo":
         heading = "the user undid a task's changes to these files"
-    if message.name:
+    if message.role == "patch":
+        heading = "the user put back a task's changes to these files"
+    elif message.name:
         heading += f": {_word(message.name)}, id {_word(message.call_id or '')}"
     notes = {
         "failed": message.is_error,

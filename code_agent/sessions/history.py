@@ -11,6 +11,8 @@ CONVERSATION = frozenset({"user", "assistant", "tool_call", "tool_result"})
 """The roles that a vendor's own files hold too."""
 ISOLATED = "isolated"
 """The `name` of a patch that was made in a private copy."""
+REDONE = "redone"
+"""The `name` of a patch that a redo put back. Its `text` has the paths."""
 IN_BACKEND = "backend"
 """The `name` of a patch of which some is in a backend, where a session cannot reach it."""
 

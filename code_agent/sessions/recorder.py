@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.images import Image
 from code_agent.sessions.claims import Claim
-from code_agent.sessions.history import CONVERSATION, IN_BACKEND, ISOLATED
+from code_agent.sessions.history import CONVERSATION, IN_BACKEND, ISOLATED, REDONE
 from code_agent.sessions.journal import Journal
 from code_agent.sessions.records import Message, Role, Session, encodable
 from code_agent.sessions.store import PATIENCE_S, Store
@@ -80,24 +80,38 @@ class Recorder:
         elif event.type == "diff":
             self._add("diff", event.diff, parent_call_id=event.parent_call_id, path=event.path)
 
-    def patch(self, patch: bytes, repo_path: Path | None) -> None:
+    def patch(
+        self, patch: bytes, repo_path: Path | None, *, lacks: Sequence[str] = (), known: bool = True
+    ) -> None:
         """Keep a task's net change. `repo_path` has its symlinks resolved, and is None for a private copy."""
-        if patch:
+        gaps = {"lacks": list(lacks), "known": known} if lacks or not known else None
+        if patch or gaps:
             # The session may move to another folder before an isolated patch is applied.
             origin, name = ("", None) if repo_path else (str(self._session.repo_path), ISOLATED)
-            self._add("patch", origin, patch=patch, repo_path=repo_path, name=name)
+            self._add("patch", origin, patch=patch, repo_path=repo_path, name=name, input=gaps)
 
     def backend_patch(self, patch: bytes, repo_path: Path) -> None:
         """Keep a net change that only its result can undo."""
         self._add("patch", "", patch=patch, repo_path=repo_path, name=IN_BACKEND)
 
-    def applied(self, patch: Message, repo_path: Path) -> None:
-        """Note that an isolated task's patch is now in the user's folder."""
-        self._add("patch", "", task_id=patch.task_id, patch=patch.patch, repo_path=repo_path)
+    def applied(self, task_id: str, repo_path: Path, redone: Sequence[str] | None = None) -> None:
+        """Note that a task's change is now in the user's folder; by a redo, if these are its paths."""
+        earlier = (each for each in self.history if each.role == "patch" and each.task_id == task_id)
+        patch = next(earlier, Message("patch", patch=b""))  # a task that was killed has none
+        name, text = (None, "") if redone is None else (REDONE, "\n".join(redone))
+        self._add(
+            "patch",
+            text,
+            task_id=task_id,
+            patch=patch.patch,
+            repo_path=repo_path,
+            name=name,
+            input=patch.input,
+        )
 
-    def undone(self, patch: Message, paths: Sequence[str]) -> None:
-        """Note that a patch of this history was taken back."""
-        self._add("undo", "\n".join(paths), task_id=patch.task_id, repo_path=patch.repo_path)
+    def undone(self, task_id: str, repo_path: Path, paths: Sequence[str]) -> None:
+        """Note that a task's change was taken back."""
+        self._add("undo", "\n".join(paths), task_id=task_id, repo_path=repo_path)
 
     async def flush(self) -> None:
         """Wait until everything so far is stored. Raises TaskError if it cannot be."""

@@ -13,6 +13,7 @@ from code_agent.teams.trial import try_patch
 from code_agent.tools.builtin.declare import MAX_TEXT, Refusal
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.mirror import Mirror
+from code_agent.workspace.scopes import Scope
 from code_agent.workspace.undo import apply
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ async def so_far(run: "Run", mirror: Mirror | None) -> Changes:
     if not (run.reporter and mirror):
         return Changes()
     changes = await run.reporter.so_far()
-    return await asyncio.to_thread(mirror.homeward, changes, run.plan.policy.unreadable)
+    return await asyncio.to_thread(mirror.homeward, changes)
 
 
 class _Inspection(TaskHost):
@@ -68,16 +69,17 @@ async def deliver(run: "Run", changes: Changes, call_id: str, note: Callable[[],
             if decision.changed:
                 raise Refusal(f"Nothing was applied: a callback changed {arguments['file_path']}'s edit.")
             await asyncio.sleep(0)  # a gate with nobody to ask never lets the event loop run
+        scope = Scope(None if "PostToolUse" in run.plan.overrides.hooks else trial.paths)
         if run.reporter:
-            await run.reporter.before_write(trial.paths)
+            await run.reporter.before_write(scope, trial.paths)
         moving = asyncio.create_task(move())
         try:
             await asyncio.shield(moving)
+            remarks = await finish("Applied.")
         finally:
             await asyncio.wait([moving])  # files that moved after the task's last diff would not be in it
-        remarks = await finish("Applied.")
-        if run.reporter:
-            await run.reporter.after_write(trial.paths, host._emit_late)
+            if run.reporter:
+                await run.reporter.after_write(scope, host._emit_late)
     except (ConflictError, Refusal) as error:
         await finish("Nothing was applied.", is_error=True)
         if isinstance(error, Refusal):

@@ -6,15 +6,18 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from code_agent.events import Event
 from code_agent.isolation import new_mirror
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.result import Delivery, Result, Usage
+from code_agent.sessions.changes import change_log
 from code_agent.sessions.records import RELAYED
 from code_agent.teams.board import LEADER
 from code_agent.teams.delivery import deliver, so_far
 from code_agent.tools.builtin.declare import Refusal
 from code_agent.workspace.mirror import Mirror
 from code_agent.workspace.reporter import Reporter
+from code_agent.workspace.scopes import Scope
 from code_agent.workspace.tracker import Tracker
 from code_agent.workspace.worktree import Worktree
 
@@ -68,7 +71,7 @@ class Detour:
             except BaseException:
                 await self._worktree.remove()
                 raise
-            await self._move(mirror).before_write(())
+            await self._move(mirror).before_write(Scope())
             return (
                 f"The workspace is now {mirror.workspace}, a private copy of {mirror.origin}. Commands and "
                 "relative paths start there; use no path in the original until ExitWorktree. Call that "
@@ -111,19 +114,23 @@ class Detour:
         run, policy = self._run, self._run.plan.policy
         assert run.site
         self._home = _Place.of(run)
-        if run.reporter:
-            run.reporter.behind = True  # MCP servers and earlier commands stay there
         policy.folders, policy.stores = policy.folders[:1], list(policy.stores)
         policy.borrowed = [*policy.borrowed, *self._worktree.borrowed]
         policy.isolate(mirror.root)
         run.sandbox = run.setups.sandbox(run.site)
         run.sandbox.env = {name: mirror.variable(value) for name, value in run.sandbox.env.items()}
-        tracker = Tracker(mirror.workspace, unreadable=policy.unreadable, storage=run.site.folder)
-        run.reporter = Reporter(tracker, run.conceal)
+        tracker = Tracker(
+            mirror.workspace, unreadable=policy.unreadable, keys=run.plan.keys, storage=run.site.folder
+        )
+        run.reporter = Reporter(tracker, self._report, alone=True)
         self.mirror, self._away = mirror, _Place.of(run)
         self._delivered = self.has_teamwork = False
         self._keep_commands_apart()
         return run.reporter
+
+    def _report(self, event: Event) -> None:
+        if self.mirror:  # what is found as the worktree is deleted is not the task's change
+            self._run.report(event)
 
     def _keep_commands_apart(self) -> None:
         """Background commands that start from now on end with the worktree."""
@@ -155,6 +162,8 @@ class Detour:
             return
         folder, adapter = self.repo_path, run.dialogue.leg.adapter.name
         recorder = await run.sessions.open(resume=None, fork=False, session_id=None, repo_path=folder)
+        log = change_log(run.sessions.store)
+        await asyncio.to_thread(log.new(folder, recorder.session_id, task_id).close, changes, isolated=True)
         earlier = sum(name.partition(" ")[0] == LEADER for name in run.team)
         run.team[f"{LEADER} {earlier + 1}" if earlier else LEADER] = Result(
             task_id=task_id,
@@ -165,17 +174,18 @@ class Detour:
             text="",
             output=None,
             error=None,
-            patch=changes.patch,
+            patch=changes.public,
             files=changes.files,
+            outside_patch=changes.outside_patch,
             tool_calls=[],
             denials=[],
             todos=[],
             usage=Usage(),
             duration_s=0,
             _isolated=True,
-            _delivery=Delivery(run.sessions, applied=False),
+            _delivery=Delivery(run.sessions, False, changes, log),
         )
         recorder.begin(task_id, adapter)
         recorder.user([f"{RELAYED}A worktree of session {run.recorder.session_id}"])
-        recorder.patch(changes.patch, None)
+        recorder.patch(changes.public, None, lacks=changes.lacks)
         await recorder.aclose()

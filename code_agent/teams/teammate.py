@@ -78,13 +78,15 @@ class Teammate:
     async def unapplied(self) -> Changes:
         if self.result is None:
             return await so_far(self.run, self.run.plan.mirror)
-        return Changes() if self.result.applied else Changes(self.result.patch, self.result.files)
+        return Changes() if self.result.applied else self.result._delivery.changes
 
     async def _handed_over(self) -> None:
         self._crew.detour.has_teamwork = True
         if self.result:
             # What is in the leader's patch must not be applied a second time.
-            self.result = self._crew.run.team[self.name] = replace(self.result, patch=b"", files=[])
+            delivery = replace(self.result._delivery, changes=Changes())
+            self.result = replace(self.result, patch=b"", files=[], outside_patch=(), _delivery=delivery)
+            self._crew.run.team[self.name] = self.result
         elif self.run.reporter:
             await self.run.reporter.hand_over()
 
@@ -161,7 +163,7 @@ class Teammate:
             if not self.copied.done():
                 self.copied.set_result(None)
             elif result.error:
-                self._report(f"failed, and has ended. {result.error}", Changes(result.patch, result.files))
+                self._report(f"failed, and has ended. {result.error}", result._delivery.changes)
             self._crew.news.set()
 
 

@@ -1,5 +1,6 @@
 """What a tool is, what it is told and what it returns."""
 
+import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -50,6 +51,8 @@ class ToolContext:
     """Shared by the calls of one task. Each sub-agent has its own."""
     exits: AsyncExitStack
     """Closed when the task ends."""
+    goes_on: Callable[[asyncio.Future[Any]], None] = lambda _: None
+    """Takes work that outlasts the call, so that what it changes counts as the task's until it is done."""
 
 
 @dataclass(frozen=True, slots=True)

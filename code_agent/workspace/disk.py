@@ -5,7 +5,9 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-FILE, EXECUTABLE, SYMLINK = b"100644", b"100755", b"120000"
+FILE, EXECUTABLE, SYMLINK, FOLDER = b"100644", b"100755", b"120000", b"40000"
+TICK_NS = 2_000_000_000
+"""A file can change without changing its timestamps for as long as the coarsest file system's tick."""
 
 
 def parents(path: bytes) -> Iterator[bytes]:
@@ -24,9 +26,13 @@ def listed(paths: Sequence[bytes]) -> str:
 
 
 def mode_of(status: os.stat_result) -> bytes:
-    if stat.S_ISLNK(status.st_mode):
+    return git_mode(status.st_mode)
+
+
+def git_mode(mode: int) -> bytes:
+    if stat.S_ISLNK(mode):
         return SYMLINK
-    return EXECUTABLE if status.st_mode & stat.S_IXUSR else FILE
+    return EXECUTABLE if mode & stat.S_IXUSR else FILE
 
 
 class Disk:

@@ -159,7 +159,12 @@ class Git:
         }
 
     def spawn(
-        self, *args: str | bytes, stdin: bytes = b"", index: str = "index", borrow: Path | None = None
+        self,
+        *args: str | bytes,
+        stdin: bytes = b"",
+        index: str = "index",
+        borrow: Path | None = None,
+        ok: tuple[int, ...] = (0,),
     ) -> AbstractContextManager[Wait]:
         """Start a command. `borrow` lends it a folder of objects.
 
@@ -169,7 +174,7 @@ class Git:
         if borrow:
             escaped = str(borrow).replace("\\", "\\\\").replace('"', '\\"')
             env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{escaped}"'
-        return self.processes.spawn(["-C", str(self.cwd), *args], env, stdin)
+        return self.processes.spawn(["-C", str(self.cwd), *args], env, stdin, ok)
 
     def run(
         self, *args: str | bytes, stdin: bytes = b"", index: str = "index", borrow: Path | None = None

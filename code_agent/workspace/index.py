@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from code_agent.errors import TaskError
 from code_agent.workspace import sizes
 from code_agent.workspace.disk import SYMLINK, Disk, display, mode_of
 from code_agent.workspace.git import join, split
-from code_agent.workspace.objects import Entry, Objects
+from code_agent.workspace.objects import Entry, Objects, pack
 from code_agent.workspace.survey import Survey
 
 _DEBUG_RECORD = re.compile(rb"(\S) \d+ (\w+) \d\t([^\0]+)\0.*\n.*\n.*\n.*\n  size: (\d+).*\n")
@@ -76,7 +77,7 @@ class Index:
                     if mode_of(status) != SYMLINK and not os.access(disk.root + path, os.R_OK):
                         ignored.add(path)
                     elif status.st_size > sizes.MAX_FILE_BYTES:
-                        self.unread[path] = Entry.unread(status)
+                        self.unread[path] = Entry.unread(pack(status))
                     else:
                         weights[path] = status.st_size
             except PermissionError:
@@ -100,13 +101,19 @@ class Index:
         records = (record.split(b"\t", 1) for record in split(self._git.run("ls-files", "-sz", "--", *paths)))
         return {path: _entry(*fields.split()[:2]) for fields, path in records if path in paths}
 
-    def touched(self) -> dict[bytes, Entry]:
-        """The starting version of each file that may have changed."""
-        records = split(self._git.run("diff-files", "-z", "--relative", "--ignore-submodules=dirty", "."))
-        return {
-            path: _entry(*fields[1:].split()[0:3:2])
-            for fields, path in zip(records[::2], records[1::2], strict=True)
-        }
+    @contextmanager
+    def touched(self) -> Iterator[Callable[[], dict[bytes, Entry]]]:
+        """Start a search. The function waits for the starting version of each file that may have changed."""
+
+        def found() -> dict[bytes, Entry]:
+            records = split(wait()[0])
+            return {
+                path: _entry(*fields[1:].split()[0:3:2])
+                for fields, path in zip(records[::2], records[1::2], strict=True)
+            }
+
+        with self._git.spawn("diff-files", "-z", "--relative", "--ignore-submodules=dirty", ".") as wait:
+            yield found
 
     def keep(self, entries: dict[bytes, Entry], objects: Objects) -> None:
         """Copy borrowed blobs into the snapshot, before a `git gc` of the user's can prune them."""

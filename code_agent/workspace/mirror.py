@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from code_agent.workspace.changes import Changes
@@ -45,13 +44,13 @@ class Mirror:
         origin = re.escape(os.fsencode(self.origin))
         return re.sub(rb"(?<![\w./-])%s(?![\w.-])" % origin, lambda _: os.fsencode(self.workspace), content)
 
-    def homeward(self, changes: Changes, unreadable: Callable[[Path], bool]) -> Changes:
+    def homeward(self, changes: Changes) -> Changes:
         """The change, with its absolute links into the copy leading into the user's folder."""
         if os.fsencode(self.root) not in changes.patch:
             return changes
-        patch = b"".join(map(self._homeward, sections(changes.patch)))
-        files = describe(patch, lambda path: unreadable(self.workspace / os.fsdecode(path)))
-        return Changes(patch, sorted(files, key=lambda file: file.path))
+        moved = replace(changes, patch=b"".join(map(self._homeward, sections(changes.patch))))
+        shown = {file.path: file for file in describe(moved.public, lambda _: False)}
+        return replace(moved, files=[shown.get(file.path, file) for file in changes.files])
 
     def _homeward(self, part: Section) -> bytes:
         whole = bytes(part.whole)

@@ -22,7 +22,7 @@ def shortfall(patch: bytes, mirror: Mirror | None) -> TaskError | None:
         "limit",
         f"The change is too large for a patch, which holds files of up to {sizes.MAX_FILE_BYTES >> 20} MB "
         f"and {sizes.MAX_PATCH_BYTES >> 20} MB in all, so it lacks the content of {listed(paths)}. {where}. "
-        f"{_by_hand('apply' if mirror else 'undo')} Next time, list such files in a .gitignore.",
+        f"{_by_hand('apply') + ' ' if mirror else ''}Next time, list such files in a .gitignore.",
     )
 
 

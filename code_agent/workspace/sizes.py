@@ -17,6 +17,10 @@ MAX_FILE_BYTES = 128 * 2**20
 """A larger file is never read; its size and time tell whether it changed."""
 MAX_PATCH_BYTES = 256 * 2**20
 """Of the changed files together, each at the larger of its two sizes."""
+MAX_IGNORED_FILE_BYTES, MAX_IGNORED_FILES, MAX_IGNORED_BYTES = 10 * 2**20, 5000, 100 * 2**20
+"""Of the ignored files that get a copy, so that undo can bring them back."""
+MAX_IGNORED_SEEN = 500_000
+"""Past so many ignored files, no further ignored folder is entered."""
 
 UNSAVED = "outside git, untracked, edited or in nested repositories"
 

@@ -46,7 +46,6 @@ def swap(
             leave(discard)
             by_hand.unlink()  # with only a part of the backup left, it would lose files
             shutil.rmtree(moves.backup)
-            _prune(Disk(root), leaving)
         finally:
             # If even putting files back failed, the backup holds their only copies.
             if not (moves.backup.exists() and any(moves.backup.iterdir())):
@@ -112,7 +111,7 @@ def _word(path: bytes | Path) -> str:
     return shlex.quote(os.fsdecode(path))
 
 
-def _prune(disk: Disk, paths: Collection[bytes]) -> None:
+def prune(disk: Disk, paths: Collection[bytes]) -> None:
     """Remove the folders that were left empty, as git does."""
     for folder in sorted({folder for path in paths for folder in parents(path)}, reverse=True):
         with suppress(OSError):

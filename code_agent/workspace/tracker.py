@@ -6,12 +6,16 @@ import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from code_agent.errors import TaskError
 from code_agent.workspace.changes import Changes, FileChange
 from code_agent.workspace.git import Processes, Stopped
+from code_agent.workspace.ledger import Ledger
+from code_agent.workspace.record import Record
+from code_agent.workspace.scopes import Scopes
 from code_agent.workspace.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -20,17 +24,25 @@ T = TypeVar("T")
 class Tracker:
     """Calls run one at a time, in the order that they were made, on a thread of the tracker's own.
 
-    Files that `unreadable` matches stay in the patch, but their `FileChange` has no text or hunks. The
-    snapshot holds copies of them too: it is made in `storage`, by default the system's temporary folder.
+    The snapshot is made in `storage`, by default the system's temporary folder. `unreadable` and `keys` say
+    what is secret, `private` paths never count, and `record` gets what undo needs.
     """
 
     def __init__(
-        self, root: Path, *, unreadable: Callable[[Path], bool] | None = None, storage: Path | None = None
+        self,
+        root: Path,
+        *,
+        unreadable: Callable[[Path], bool] = lambda _: False,
+        keys: Sequence[str] = (),
+        storage: Path | None = None,
+        private: Sequence[Path] = (),
+        record: Record | None = None,
     ) -> None:
-        self._root, self._unreadable, self._storage = root, unreadable, storage
+        self._root, self._storage, self._private, self._record = root, storage, private, record
+        self._unreadable, self.keys = unreadable, keys
         self._processes = Processes()
         self._thread = ThreadPoolExecutor(1, "code-agent-diff")
-        self._snapshot: Snapshot | None = None
+        self._ledger: Ledger | None = None
         self._delete: Callable[[], object] = lambda: None
         self._closing: Future[None] | None = None
         self.patches: list[bytes] | None = None
@@ -44,17 +56,46 @@ class Tracker:
             self._close()
             raise
 
-    async def watch(self, paths: Sequence[Path]) -> None:
-        """Follow these absolute, resolved paths even if they are ignored. Call it before they are written."""
-        await self._call(lambda: self._started().watch(paths))
+    async def step(
+        self, paths: Sequence[Path] | None = None, scopes: Scopes | None = None, *, thorough: bool = False
+    ) -> list[FileChange]:
+        """What the task changed since the last step: among these absolute, resolved paths, or else anywhere.
 
-    async def step(self, paths: Sequence[Path] | None = None) -> list[FileChange]:
-        """What changed since the last step: among `paths` if all were watched, or else anywhere."""
-        return await self._call(lambda: self._started().step(paths, self.patches))
+        A path that is named once is in the patch from then on, even if it is ignored.
+        """
+
+        def work() -> list[FileChange]:
+            options = [] if self.patches is None else ["--binary"]
+            changes = self._started().step(paths, scopes, *options, thorough=thorough)
+            if self.patches is not None and changes.public:
+                self.patches.append(changes.public)
+            return changes.files
+
+        return await self._call(work)
+
+    async def save(self, *, busy: bool) -> None:
+        """Add the steps so far to the record. `busy` says that a call is under way."""
+
+        def work() -> None:
+            try:
+                self._started().save(busy=busy)
+            except OSError as error:
+                raise TaskError(
+                    "internal",
+                    f"What undo needs cannot be saved, so the task was stopped: {error}. Check that the "
+                    "disk of the sessions has room.",
+                ) from error
+
+        if self._record:
+            await self._call(work)
 
     async def finish(self) -> Changes:
-        """The net change since the baseline."""
-        return await self._call(lambda: self._started().finish())
+        """The net change as of the latest step."""
+        changes = await self._call(lambda: self._started().finish())
+        # With no record, the folder is a copy, and its ignored files go with it.
+        return (
+            changes if self._record else replace(changes, ignored=(), replaces_ignored=False, unrestorable=())
+        )
 
     async def rebase(self) -> None:
         """Make the files as `finish` last saw them the baseline."""
@@ -70,14 +111,16 @@ class Tracker:
         folder = Path(tempfile.mkdtemp(prefix="code-agent-snapshot-", dir=self._storage)).resolve()
         self._delete = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._processes.background = True
-        self._snapshot = Snapshot(self._processes, self._root.resolve(), folder, self._unreadable)
+        root = self._root.resolve()
+        snapshot = Snapshot(self._processes, root, folder, self._private, copies=bool(self._record))
+        self._ledger = Ledger(root, snapshot, self._unreadable, self.keys, self._record)
         self._processes.background = False
 
-    def _started(self) -> Snapshot:
+    def _started(self) -> Ledger:
         self._processes.check()
-        if self._snapshot is None:
+        if self._ledger is None:
             raise TaskError("internal", f"Cannot diff {self._root}: no baseline was taken.")
-        return self._snapshot
+        return self._ledger
 
     async def _call(self, work: Callable[[], T]) -> T:
         try:
@@ -96,5 +139,5 @@ class Tracker:
         return self._closing
 
     def _discard(self) -> None:
-        self._snapshot = None
+        self._ledger = None
         self._delete()

@@ -1,16 +1,21 @@
-"""Makes tasks that can write to overlapping folders take turns, across a process's threads and loops."""
+"""Makes tasks that can write to overlapping folders take turns, across threads, loops and processes."""
 
 import asyncio
 import os
+import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
+from typing import TypeVar
 
 from code_agent.errors import ConfigError
+from code_agent.workspace.locks import FolderLocks
+
+T = TypeVar("T")
 
 _lock = threading.Lock()
 _queue: dict["Turn", None] = {}
@@ -33,6 +38,7 @@ class Turn:
         """`shared` turns only read, so they do not wait for each other."""
         self._shared = shared
         self._folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+        self._locks = FolderLocks(map(Path, self._folders), shared=shared)
         self._granted: Future[None] = Future()
         self._granted.set_running_or_notify_cancel()  # So that a cancelled waiter cannot cancel it.
         self._blocker: Turn | None = None
@@ -49,7 +55,7 @@ class Turn:
 
     @property
     def ready(self) -> bool:
-        return self._granted.done()
+        return self._granted.done() and self._locks.take()
 
     @property
     def nested(self) -> bool:
@@ -57,8 +63,22 @@ class Turn:
         return bool(self._hosts)
 
     async def wait(self) -> None:
-        if not self.ready:
+        if not self._granted.done():
             await asyncio.wrap_future(self._granted)
+        # Another process may have the folder. A thread that waited for its lock could not be cancelled.
+        while not self.ready:
+            await asyncio.sleep(random.uniform(0.01, 0.05))
+
+    async def do(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Wait, work and release. Work that has begun is finished, whatever becomes of the caller."""
+        try:
+            await self.wait()
+            working = asyncio.ensure_future(work())
+        except BaseException:
+            self.release()
+            raise
+        working.add_done_callback(lambda _: self.release())
+        return await asyncio.shield(working)
 
     @contextmanager
     def inside(self) -> Iterator[None]:
@@ -70,6 +90,7 @@ class Turn:
             _inside.reset(token)
 
     def release(self) -> None:
+        self._locks.release()
         with _lock:
             _queue.pop(self, None)
             self._blocker, self._hosts = None, []

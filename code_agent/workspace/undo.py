@@ -1,13 +1,12 @@
-"""Takes a patch back out of a folder, or puts one in: all of it, or none."""
+"""Takes a patch back out of a folder, or puts one in: all of it, or none. The caller holds its turn."""
 
 import asyncio
-import fcntl
 import os
 import shutil
 import stat
 import tempfile
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -19,7 +18,7 @@ from code_agent.workspace.git import Git, Processes
 from code_agent.workspace.objects import algorithm_of, object_id
 from code_agent.workspace.patch import Section, check, sections
 from code_agent.workspace.shortfall import require_whole
-from code_agent.workspace.swap import swap
+from code_agent.workspace.swap import prune, swap
 
 Verb = Literal["undo", "apply"]
 
@@ -37,36 +36,36 @@ async def apply(root: Path, patch: bytes) -> None:
 async def _in_thread(root: Path, patch: bytes, verb: Verb) -> None:
     if patch:
         try:
-            await asyncio.to_thread(_rewind_alone, root, patch, verb)
+            await asyncio.to_thread(_rewind, root, patch, verb)
         except OSError as error:
             raise TaskError("internal", f"Cannot {verb} the change in {root}: {error}") from error
 
 
-def _rewind_alone(root: Path, patch: bytes, verb: Verb) -> None:
-    """Or two processes could both find no conflict, and one overwrite the other. This leaves no lock file."""
-    with ExitStack() as held:
-        with suppress(OSError):  # NFS cannot lock a folder, and one that is gone is a conflict
-            held.callback(os.close, folder := os.open(root, os.O_RDONLY | os.O_DIRECTORY))
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            held.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a forked child would hold it on
-        _rewind(root, patch, verb)
+def checked_names(patch: bytes, verb: Verb) -> list[bytes]:
+    """The files that a patch names. Raises ConfigError if it cannot be used."""
+    parts = _checked(patch, verb) if patch else ()
+    return [*{path: None for part in parts for path in (part.old_path, part.new_path) if path}]
 
 
-def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
-    """Take the files from each section's new side to its old one. To apply, the sides are swapped first."""
+def _checked(patch: bytes, verb: Verb) -> list[Section]:
     try:
         parts = list(sections(patch))
         require_whole(patch, verb)
         for part in parts:
             check(part)
-        parts = parts if verb == "undo" else [*map(_swapped, parts)]
     except ValueError as error:
         raise ConfigError(f"Cannot {verb} this patch: {error}. Pass a result's `patch` as it is.") from error
-    current = {part.new_path for part in parts if part.new_path}
-    restored = {part.old_path for part in parts if part.old_path}
-    for path in current | restored:
+    for path in (path for part in parts for path in (part.old_path, part.new_path) if path):
         if {b"", b".", b"..", b".git"} & set(path.lower().split(b"/")):
             raise ConfigError(f"Cannot {verb} this patch: {display(path)} is not a file of the workspace.")
+    return parts
+
+
+def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
+    """Take the files from each section's new side to its old one. To apply, the sides are swapped first."""
+    parts = [part if verb == "undo" else _swapped(part) for part in _checked(patch, verb)]
+    current = {part.new_path for part in parts if part.new_path}
+    restored = {part.old_path for part in parts if part.old_path}
     root = root.resolve()
     algorithm = algorithm_of(next((part.new_oid for part in parts if part.new_oid), None))
     _check(Disk(root), parts, algorithm, current, restored, verb)
@@ -88,6 +87,7 @@ def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
                     _keep_permissions(disk.root + part.new_path, drafts.root + part.old_path)
 
         swap(root, draft, verb, current, restored, prepare)
+        prune(Disk(root), current)
 
 
 def _draft(git: Git, parts: Sequence[Section], verb: Verb) -> None:
@@ -131,12 +131,14 @@ def _check(
     verb: Verb,
 ) -> None:
     conflicts = {part.new_path for part in parts if part.new_path and _was_edited(disk, part, algorithm)}
-    conflicts.update(path for path in restored - current if _is_taken(disk, path, current))
+    conflicts.update(path for path in restored - current if is_taken(disk, path, current))
     if conflicts:
-        files, names = [*map(display, sorted(conflicts))], listed(sorted(conflicts))
-        done = "undone" if verb == "undo" else "applied"
-        message = f"Nothing was {done}, because of later changes to {names}. Revert those first."
-        raise ConflictError(message, files=files)
+        raise conflict(conflicts, "undone" if verb == "undo" else "applied")
+
+
+def conflict(paths: Collection[bytes], done: str) -> ConflictError:
+    message = f"Nothing was {done}, because of later changes to {listed(sorted(paths))}. Revert those first."
+    return ConflictError(message, files=[*map(display, sorted(paths))])
 
 
 def _was_edited(disk: Disk, part: Section, algorithm: str) -> bool:
@@ -147,12 +149,12 @@ def _was_edited(disk: Disk, part: Section, algorithm: str) -> bool:
     return bool(part.new_oid) and object_id(algorithm, disk.read(part.new_path, status)) != part.new_oid
 
 
-def _is_taken(disk: Disk, path: bytes, leaving: Collection[bytes]) -> bool:
+def is_taken(disk: Disk, path: bytes, leaving: Collection[bytes]) -> bool:
     """Whether anything that stays is in the way of a file at `path`."""
     blockers = [name for name in (path, *parents(path)) if disk.lstat(name) and not disk.is_folder(name)]
     return any(name not in leaving for name in blockers) or (
         disk.is_folder(path)
-        and any(_is_taken(disk, path + b"/" + name, leaving) for name in os.listdir(disk.root + path))
+        and any(is_taken(disk, path + b"/" + name, leaving) for name in os.listdir(disk.root + path))
     )
 
 

@@ -77,6 +77,7 @@ class Folder:
         try:
             await tracker.start()
             edit()
+            await tracker.step()
             return await tracker.finish()
         finally:
             await tracker.aclose()

@@ -83,7 +83,7 @@ async def test_ignored_files_that_a_file_tool_names_are_in_the_patch(folder, sta
     folder.write({"copied.env": "by a command\n", "new/built": "by a command\n"})
     names = ["old.env", "out/old", "out/fresh", "copied.env", "new/built"]
     for text in ("first\n", "second\n"):
-        await tracker.watch([folder / name for name in names])
+        await tracker.step([folder / name for name in names])
         folder.write(dict.fromkeys(names, text))
         assert len(await tracker.step([folder / name for name in names])) == len(names)
     folder.write({"old.env": "by a command\n"})

@@ -45,7 +45,7 @@ async def test_no_change_gives_an_empty_patch(folder, baseline):
 async def test_a_step_of_watched_paths_leaves_the_rest_for_later(folder, baseline, start):
     tracker = await start(folder.commit({"a": "1\n", "b": "1\n"}).age())
     paths = [folder / "a", folder / "new/[c]", folder.path.parent / "outside", folder / ".git/description"]
-    await tracker.watch(paths)
+    await tracker.step(paths)
     folder.write(dict.fromkeys([*paths, "b"], "2\n"))
     assert kinds(await tracker.step(paths)) == {"a": "modified", "new/[c]": "added"}
     assert kinds(await tracker.step()) == {"b": "modified"}
@@ -130,7 +130,7 @@ async def test_a_small_workspace_starts_few_processes(folder, start, monkeypatch
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda args, **kw: started.append(args) or popen(args, **kw))
     tracker = await start(folder)
-    await tracker.watch([folder / "a"])
+    await tracker.step([folder / "a"])
     assert len(started) == 2
     folder.write({"a": "2\n"})
     await tracker.step([folder / "a"])

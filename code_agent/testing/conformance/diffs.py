@@ -52,14 +52,6 @@ class TestDiffs:
         result = await rig.run(shell("echo noise > build.log"), write("notes.log", "meant\n"))
         assert [file.path for file in result.files] == ["notes.log"]
 
-    async def test_an_edit_that_a_person_makes_meanwhile_shows(self, rig: Rig) -> None:
-        def approver(_: ApprovalRequest) -> bool:
-            rig.put("by-hand", "1\n")
-            return True
-
-        result = await rig.run(write("new", "1\n"), permission_mode="strict", on_approval=approver)
-        assert [file.path for file in result.files] == ["by-hand", "new"]
-
     async def test_a_long_diff_is_cut_in_its_event_and_whole_in_the_result(self, rig: Rig) -> None:
         result = await rig.run(shell("seq 100000 > numbers"))
         (event,) = rig.of("diff")

@@ -167,6 +167,7 @@ async def bash(
     running = _Command(command, timeout or (0 if run_in_background else DEFAULT_TIMEOUT_MS), context, shell)
     if run_in_background:
         context.exits.push_async_callback(running.stop)
+        context.goes_on(running.task)
         shells = _shells(context)
         shells[name := f"bash_{len(shells) + 1}"] = running
         await running.started.wait()
