@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from code_agent.arguments import MAX_DEPTH, too_deep
 from code_agent.callbacks import being_cancelled
 from code_agent.errors import TaskError
 from code_agent.events import MAX_EVENT_TEXT, ErrorEvent, Event, StatusEvent, ToolCallEvent, ToolResultEvent
-from code_agent.permissions.calls import BUILT_IN, OUTPUT, WRITERS, Call, Decision, accesses
+from code_agent.permissions.calls import BUILT_IN, MEMORY, OUTPUT, TEAM, WRITERS, Call, Decision, accesses
 from code_agent.permissions.gate import BadInput, Refusal
 from code_agent.permissions.policy import Reach
 from code_agent.permissions.sandbox import Sandbox
@@ -41,7 +41,8 @@ class _Open:
     """Set once the gate has let it through."""
     sandbox: Sandbox | None = None
     """That of a command on the host."""
-    writing: tuple[Reporter, Scope] | None = None
+    targets: Sequence[Path] = ()
+    writing: Sequence[tuple[Reporter, Scope]] = ()
     background: asyncio.Future[Any] | None = None
 
     def goes_on(self, work: asyncio.Future[Any]) -> None:
@@ -282,16 +283,16 @@ class TaskHost:
             if call.name == "Bash" and run.plan.policy.runs_here(call.input):
                 entry.sandbox = run.sandbox
                 wrapper, seen = await asyncio.to_thread(self._enter, run.sandbox, call, reach, reporter)
+            touched, real = accesses(call.name, call.input), run.plan.policy.real
+            entry.targets = [*{Path(real(*each)): None for each in touched if each[1] != "read"}]
             if reporter:
-                touched, real = accesses(call.name, call.input), run.plan.policy.real
-                targets = [*{Path(real(*each)): None for each in touched if each[1] != "read"}]
                 # A hook, such as a formatter, may change other files too.
                 hooks = run.plan.overrides.hooks.get("PostToolUse", ())
                 hooked = any(hook.matches(call.name, call.vendor_name) for hook in hooks)
-                await reporter.before_write(
-                    scope := Scope() if hooked else Scope(targets or None, seen), targets
-                )
-                entry.writing = reporter, scope
+                scope = Scope() if hooked else Scope(entry.targets or None, seen)
+                for each in (reporter, *(run.left_behind if call.name not in BUILT_IN else ())):
+                    await each.before_write(scope, entry.targets)
+                    entry.writing = [*entry.writing, (each, scope)]
         except TaskError as error:
             run.stop(error)
             raise Refusal(error.message) from error
@@ -318,6 +319,8 @@ class TaskHost:
         self._end(entry, output)
         call = entry.call
         notes, self._untold = self._untold, []
+        if entry.targets and not output.is_error:
+            await asyncio.to_thread(run.sandbox.keep, entry.targets)
         goes_on = entry.background or (
             call.name == "Bash" and call.input.get("run_in_background") and not output.is_error
         )
@@ -339,8 +342,7 @@ class TaskHost:
         return "\n".join(filter(None, notes))
 
     async def _report_writes(self, entry: _Open) -> None:
-        if entry.writing:
-            reporter, scope = entry.writing
+        for reporter, scope in entry.writing:
             try:
                 await reporter.after_write(scope, self._emit_late)
             except TaskError as error:
@@ -367,7 +369,9 @@ class TaskHost:
     def _may_write(self, call: Call) -> bool:
         if call.name in BUILT_IN:
             return call.name in WRITERS or call.name == "Bash"
-        return not self._reads_only(call) and call.name != OUTPUT
+        plan = self._run.plan
+        ours = (OUTPUT, *(TEAM if plan.team else ()), *(MEMORY if plan.memory else ()))
+        return not self._reads_only(call) and call.name not in ours
 
     def _reads_only(self, call: Call) -> bool:
         return call.read_only or call.name in self._read_only

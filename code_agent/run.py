@@ -7,7 +7,6 @@ import time
 import traceback
 from collections.abc import Awaitable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from code_agent import processes
@@ -22,11 +21,10 @@ from code_agent.limits import Limits
 from code_agent.link import Link, Site
 from code_agent.logs import TaskLog
 from code_agent.meter import Meter
+from code_agent.permissions.autorun import AGENT_FOLDERS, SERVER_LIST
 from code_agent.permissions.gate import Gate
-from code_agent.permissions.planting import RUNS_LATER
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.plan import Plan
-from code_agent.programs import state_folder
 from code_agent.result import Check, Delivery, Denial, Result, ToolCall
 from code_agent.sessions.catalog import Sessions
 from code_agent.sessions.changes import change_log
@@ -73,6 +71,8 @@ class Run:
         self.dialogue = Dialogue(self)
         self.site: Site | None = None
         self.reporter: Reporter | None = None
+        self.left_behind: list[Reporter] = []
+        """While the task is in a worktree, that of the folder in which its MCP servers still work."""
         self.links: set[Link] = set()
         self.tool_calls: list[ToolCall] = []
         self.denials: list[Denial] = []
@@ -152,16 +152,12 @@ class Run:
         if self.plan.can_write:
             self._changes = change_log(self.sessions.store)
             self._record = self._changes.new(self.plan.repo_path, self.recorder.session_id, self.task_id)
-            # A workspace may hold the stores, which are written while calls run.
-            ours = [*self.sessions.places(), state_folder(), processes.temp_root()]
-            for store in policy.mounts.stores if policy.mounts else ():
-                ours += [store, Path(f"{store}-journal")]
             tracker = Tracker(
                 policy.folders[0],
                 unreadable=policy.unreadable,
                 keys=self.plan.keys,
                 storage=site.folder,
-                private=ours,
+                private=[*policy.stores, processes.temp_root()],
                 record=self._record if self._in_place else None,
             )
             self.reporter = self._make_reporter(tracker)
@@ -181,7 +177,7 @@ class Run:
 
     async def before_connecting(self) -> None:
         self.meter.ready()  # the prices load while this process waits for the vendor
-        own = (self.plan.policy.folders[0] / name for name in RUNS_LATER)
+        own = (self.plan.policy.folders[0] / name for name in (*AGENT_FOLDERS, SERVER_LIST))
         if self.reporter and self.plan.options.trust_repo and any(map(os.path.lexists, own)):
             await self.reporter.before_write(Scope())  # the vendor runs the repo's hooks, at any time
 
@@ -227,6 +223,10 @@ class Run:
 
     def conceal(self, text: str) -> str:
         return self.plan.conceal(text)
+
+    async def close_sandbox(self, sandbox: Sandbox) -> None:
+        if note := await asyncio.to_thread(sandbox.close):
+            self.warn(TaskError("bad_request", note))
 
     def note_token(self) -> None:
         if self._seconds_to_token is None:
@@ -278,8 +278,7 @@ class Run:
         if self.site:
             if self.sandbox.unconfined:
                 await self._attempt(asyncio.to_thread(processes.kill_strays, self.site.marker))
-            if note := await self._attempt(asyncio.to_thread(self.sandbox.close)):
-                self.warn(TaskError("bad_request", note))
+            await self._attempt(self.close_sandbox(self.sandbox))
         if self.reporter:
             changes = await self._attempt(self.reporter.close(self._fail)) or Changes(known=False)
         if changes.patch and (mirror := self.plan.mirror):

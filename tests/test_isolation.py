@@ -13,7 +13,6 @@ from code_agent import CodeAgentError, ConfigError, ConflictError, NativeAgent, 
 from code_agent.testing import read, say, shell, stall, write
 from code_agent.testing.conformance import rig  # noqa: F401
 from code_agent.testing.conformance.rigging import git, replay, tree, until
-from code_agent.workspace.undo import apply
 
 # ruff: noqa: F811
 
@@ -293,14 +292,11 @@ async def test_a_result_follows_what_its_session_did(rig):
 
 
 async def test_of_two_changes_to_one_file_at_once_only_one_applies(rig):
-    """Past the turns, as two processes are."""
     command = "for each in $(seq 200); do echo {0} > {0}-$each; done; echo {0} > last"
-    patches = [(await isolated(rig, shell(command.format(n)))).patch for n in range(2)]
-    for attempt in range(3):
-        (folder := rig.outside / str(attempt)).mkdir()
-        ends = await asyncio.gather(*(apply(folder, each) for each in patches), return_exceptions=True)
-        assert {type(each) for each in ends} == {type(None), ConflictError}
-        assert (folder / "last").read_text() == f"{ends.index(None)}\n"
+    results = [await isolated(rig, shell(command.format(n))) for n in range(2)]
+    ends = await asyncio.gather(*(each.apply() for each in results), return_exceptions=True)
+    assert {type(each) for each in ends} == {type(None), ConflictError}
+    assert (rig.repo / "last").read_text() == f"{ends.index(None)}\n"
 
 
 async def test_in_permissive_mode_a_file_tool_is_sent_back_to_the_copy(rig):

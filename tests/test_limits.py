@@ -163,6 +163,7 @@ for name, value in dict(MAX_UNSAVED_FILES=140, MAX_FILES=140, MAX_LISTING_SECOND
 def test_a_file_too_large_for_the_patch_is_named_and_kept(capped, folder, scripted_model, tmp_path):
     scripted_model.script(shell("echo 2 >> app.py; truncate -s 40G big"), say("Done."), repeat=True)
     program = f"""
+import os
 async def main():
     import tempfile
     tempfile.tempdir = {str(tmp_path)!r}
@@ -173,14 +174,17 @@ async def main():
     return isolated, result
 isolated, result = asyncio.run(main())
 refusal(isolated.apply)
-refusal(result.undo)
+asyncio.run(result.undo())
+print(json.dumps([os.path.exists("big"), open("app.py").read()]))
+asyncio.run(agent.sessions.redo())
 """
-    (status, error, files), [[code, warning]], in_place, not_applied, not_undone = capped(program)
+    (status, error, files), [[code, warning]], in_place, not_applied, undone = capped(program)
     assert (status, files, in_place) == ("failed", ["app.py", "big"], ["completed", "None", files])
     [kept] = tmp_path.glob("code-agent-kept-*")
     assert error.startswith("limit: ") and str(kept) in error
     assert code == "limit"
-    assert all("lacks the content of big" in each for each in (error, warning, not_applied, not_undone))
+    assert all("lacks the content of big" in each for each in (error, warning, not_applied))
+    assert undone == [False, "x = 1\n"]
     assert (kept / "big").stat().st_size == (folder / "big").stat().st_size == 40 * GB
     assert (folder / "app.py").read_text() == "x = 1\n2\n"
 
@@ -205,7 +209,8 @@ def test_the_page_has_the_figures_of_the_code():
         instructions.MAX_BYTES
         workspace.sizes.MAX_FILES workspace.sizes.MAX_UNSAVED_FILES workspace.sizes.MAX_UNSAVED_BYTES
         workspace.sizes.MAX_LISTING_SECONDS workspace.sizes.MAX_ISOLATED_BYTES workspace.sizes.MAX_FILE_BYTES
-        workspace.sizes.MAX_PATCH_BYTES workspace.snapshot._TEXT_BYTES workspace.snapshot._ALL_TEXT_BYTES
+        workspace.sizes.MAX_PATCH_BYTES workspace.comparing._TEXT_BYTES
+        workspace.comparing._ALL_TEXT_BYTES
         events.MAX_EVENT_TEXT backends.protocol.MAX_WHOLE_FILE tools.builtin.reading.MAX_PDF_BYTES
         arguments.MAX_DEPTH permissions.shell.MAX_LINE permissions.shell.MAX_SECONDS
         tools.builtin.shell.KEPT tools.builtin.fetching.MAX_BYTES tools.functions.MAX_RESULT

@@ -127,6 +127,7 @@ class PersistentBackend(_Table):
         try:
             address = f"{self.path.as_uri()}?mode=rw"
             with closing(sqlite3.connect(address, _BUSY_S, isolation_level=None, uri=True)) as db, db:
+                db.execute("PRAGMA journal_mode = TRUNCATE")  # a deleted one loses its mask in the sandbox
                 db.execute("BEGIN IMMEDIATE" if writes or not self.path.stat().st_size else "BEGIN")
                 self._set_up(db)
                 yield db

@@ -15,10 +15,13 @@ from functools import cache
 from pathlib import Path
 
 from code_agent.permissions import landlock
+from code_agent.permissions.autorun import DISABLED
 from code_agent.programs import find_program
 
 # Read now, before any command runs: this package may be installed in the workspace.
 _PROGRAM = Path(__file__).with_name("witness_program.py").read_bytes().decode()
+_SET_ASIDE = re.compile(rf"(\.\d+)?{re.escape(DISABLED)}(?=/|$)")
+"""What `planting` adds to the name of a command's file. That rename is ours, so it is in no log."""
 _START = b"=\0"
 
 
@@ -46,6 +49,8 @@ class Witness:
         return bool if self._anywhere else self._covers
 
     def _covers(self, path: str) -> bool:
+        if DISABLED in path and (planted := _SET_ASIDE.sub("", path)) != path and self._covers(planted):
+            return True
         if path in self._paths:
             return True
         above = path

@@ -90,7 +90,7 @@ class StoredChanges:
                 each for each in await self._history(change.session_id) if each.task_id == change.task_id
             )
             _require_reachable(
-                change, any(each.role == "patch" and each.name == IN_BACKEND for each in patches)
+                change, any(each.role == "patch" and each.name == IN_BACKEND for each in patches), "redo"
             )
             paths = await delivery.replay(root, record, "redo")
             await self.note(change, root, paths, "redo")
@@ -196,9 +196,9 @@ def _stored(id: str, patch: Message) -> Stored:
     return Stored(id, patch.task_id, patch.patch or b"", gaps.get("lacks", ()), gaps.get("known", True))
 
 
-def _require_reachable(change: Stored, in_backend: bool) -> None:
+def _require_reachable(change: Stored, in_backend: bool, verb: str = "undo") -> None:
     if in_backend:
         raise ConfigError(
-            f"Nothing was done: the latest task of the session {change.session_id} changed files in a backend, "
-            "which a session cannot reach. Call undo() on that task's result."
+            f"Nothing was {verb}ne: the latest task of the session {change.session_id} changed files in a "
+            "backend, which a session cannot reach. Call undo() on that task's result."
         )

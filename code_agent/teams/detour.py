@@ -32,14 +32,15 @@ class _Place:
     policy: dict[str, Any]
     sandbox: Sandbox
     reporter: Reporter | None
+    left_behind: list[Reporter]
 
     @classmethod
     def of(cls, run: "Run") -> "_Place":
-        return cls(dict(vars(run.plan.policy)), run.sandbox, run.reporter)
+        return cls(dict(vars(run.plan.policy)), run.sandbox, run.reporter, run.left_behind)
 
     def take(self, run: "Run") -> None:
         vars(run.plan.policy).update(self.policy)  # in place, since the gate and the sandboxes hold it
-        run.sandbox, run.reporter = self.sandbox, self.reporter
+        run.sandbox, run.reporter, run.left_behind = self.sandbox, self.reporter, self.left_behind
 
 
 class Detour:
@@ -114,6 +115,7 @@ class Detour:
         run, policy = self._run, self._run.plan.policy
         assert run.site
         self._home = _Place.of(run)
+        run.left_behind = [run.reporter] if run.reporter else []
         policy.folders, policy.stores = policy.folders[:1], list(policy.stores)
         policy.borrowed = [*policy.borrowed, *self._worktree.borrowed]
         policy.isolate(mirror.root)
@@ -150,7 +152,7 @@ class Detour:
         self._home.take(self._run)
         self._home.sandbox.unconfined |= away.sandbox.unconfined
         try:
-            await asyncio.to_thread(away.sandbox.close)
+            await self._run.close_sandbox(away.sandbox)
             if away.reporter:
                 await away.reporter.close(lambda _: None)
         finally:

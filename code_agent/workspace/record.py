@@ -150,7 +150,7 @@ class Record:
         for path, change in changes.items():
             if source and change and change.before and not path.endswith(b"/"):
                 # The later content tells a finished call's edit from that of one which was cut off.
-                for entry in (change.before, None if change.ignored else change.after):
+                for entry in change[:2]:
                     if entry and entry.is_read:
                         self.objects(entry.oid).take(entry.oid, source)
         rows = [[os.fsdecode(path), change and _to_json(change)] for path, change in changes.items()]

@@ -77,7 +77,7 @@ class _Plan:
             if not (path in sources or self._holds(path, change.after)):
                 if path not in self._carried and self._holds(path, change.before):
                     self._done.add(path)
-                elif change.ignored or not (cut_off and self._merge(path, change)):
+                elif not (cut_off and self._merge(path, change)):
                     self._give_way(path)
             elif change.before and path not in self._carried and not self._record.holds(change.before):
                 if not change.ignored and self._verb == "undo":

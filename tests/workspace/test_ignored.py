@@ -87,6 +87,7 @@ async def test_ignored_files_that_a_file_tool_names_are_in_the_patch(folder, sta
         folder.write(dict.fromkeys(names, text))
         assert len(await tracker.step([folder / name for name in names])) == len(names)
     folder.write({"old.env": "by a command\n"})
+    await tracker.step()
     changes = await tracker.finish()
     assert kinds(changes) == {name: "modified" if "old" in name else "added" for name in names}
     await folder.check(changes.patch, before)

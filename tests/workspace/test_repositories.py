@@ -307,6 +307,7 @@ async def main():
     for name, mode in {"closed": 0o700, "secret": 0o600, "locked": 0}.items():
         (root / name).chmod(mode)
     (root / "a").write_text("changed")
+    await changes.step()
     print([file.path for file in (await changes.finish()).files])
     await changes.aclose()
 

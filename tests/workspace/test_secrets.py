@@ -1,4 +1,4 @@
-"""A file that a rule keeps from the model is in patches and snapshots, but reaches it through neither."""
+"""A file that a rule keeps from the model reaches it through no patch and no snapshot."""
 
 import pytest
 
@@ -37,6 +37,9 @@ async def test_a_teammates_diff_and_the_snapshots_hide_a_denied_file(rig):
         permission_mode="permissive",
     )
     result = await rig.finish(task)
-    assert b"-KEY=hunter2\n+KEY=hunter3\n" in result.team["keys"].patch
+    assert (b"hunter" in result.team["keys"].patch, result.team["keys"].outside_patch) == (
+        False,
+        ["conf/real"],
+    )
     assert "+theirs" in rig.told  # the conflict shows the diff
     assert "KEY=hunter" not in repr([rig.events, [request.text for request in rig.model.ledger]])

@@ -3,7 +3,7 @@
 import pytest
 
 from code_agent.errors import ConfigError
-from code_agent.workspace import index, sizes, snapshot
+from code_agent.workspace import comparing, index, sizes, snapshot
 from code_agent.workspace.patch import left_out
 from code_agent.workspace.undo import undo
 
@@ -33,7 +33,7 @@ async def test_a_large_file_is_only_named(folder, baseline, monkeypatch, committ
 
 async def test_the_largest_files_make_way_for_the_rest(folder, monkeypatch):
     monkeypatch.setattr(sizes, "MAX_PATCH_BYTES", 7 * len(BIG))
-    monkeypatch.setattr(snapshot, "_ALL_TEXT_BYTES", 4 * len(BIG))
+    monkeypatch.setattr(comparing, "_ALL_TEXT_BYTES", 4 * len(BIG))
     changes = await folder.track(lambda: folder.write({str(times): BIG * times for times in (1, 2, 3, 4)}))
     assert [file.binary for file in changes.files] == [False, False, True, True]
     assert left_out(changes.patch) == [b"4"]

@@ -74,6 +74,7 @@ async def test_a_cancelled_step_loses_nothing_from_the_patch(folder, baseline, s
     step = asyncio.create_task(tracker.step())
     await asyncio.sleep(0.002)
     step.cancel()
+    await tracker.step()
     assert kinds((await tracker.finish()).files) == {"a": "modified"}
 
 
@@ -114,7 +115,12 @@ async def test_many_files_and_a_large_one_do_not_stall_the_loop(folder, start):
     tracker = await start(folder.commit({"a": "1\n"}))
     folder.write({f"flat/{number}": f"{number}\n" for number in range(2000)})
     folder.write({"big": random.Random(0).randbytes(5 << 20).hex("\n", 40)})
-    finish, began, gap = asyncio.create_task(tracker.finish()), time.monotonic(), 0
+
+    async def net_change():
+        await tracker.step()
+        return await tracker.finish()
+
+    finish, began, gap = asyncio.create_task(net_change()), time.monotonic(), 0
     while not finish.done():
         tick = time.monotonic()
         await asyncio.sleep(0.001)
@@ -136,7 +142,7 @@ async def test_a_small_workspace_starts_few_processes(folder, start, monkeypatch
     await tracker.step([folder / "a"])
     assert len(started) == 3
     await tracker.finish()
-    assert len(started) == 5
+    assert len(started) == 4
 
 
 async def test_cancelling_the_baseline_ends_its_git_and_leaves_nothing(folder, tmp_path):

@@ -140,7 +140,7 @@ class Rig:
         start, first = tree(self.repo), len(self.model.ledger)
         result = await self.finish(await self.start(*replies, say("Done."), **options))
         assert (result.status, result.error) == ("completed", None)
-        if ".gitignore" not in start:
+        if ".gitignore" not in start and not result._delivery.changes.secret:
             assert replay(start, result.patch) == tree(self.repo)
         self.check_usage(result, first)
         return result

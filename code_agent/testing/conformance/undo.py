@@ -30,7 +30,10 @@ class TestUndo:
             shell("cp app.py .env; rm old.log; echo 1 > new.log"),
             permission_mode=mode,
         )
-        assert (result.outside_patch, result.unrestorable) == ([".env", "data/rows.csv", "new.log", "old.log"], [])
+        assert (result.outside_patch, result.unrestorable) == (
+            [".env", "data/rows.csv", "new.log", "old.log"],
+            [],
+        )
         end = tree(rig.repo)
         await result.undo()
         assert (tree(rig.repo), (rig.repo / "storage").exists()) == (start, False)
@@ -80,7 +83,10 @@ class TestUndo:
     async def test_what_a_person_does_during_a_command_stays(self, rig: Rig, background: bool) -> None:
         rig.put("sub/old", "1\n")
         command = f"{WAIT}; rm started go; mv sub moved; echo 1 > built"
-        steps = [call("Bash", command=command, run_in_background=True), shell("until [ -e built ]; do sleep 0.02; done")]
+        steps = [
+            call("Bash", command=command, run_in_background=True),
+            shell("until [ -e built ]; do sleep 0.02; done"),
+        ]
         task = await rig.start(*(steps if background else [shell(command)]), say("Done."))
         await until((rig.repo / "started").exists)
         rig.put("app.py", "saved by hand\n")
@@ -88,12 +94,17 @@ class TestUndo:
         result = await rig.finish(task)
         assert {"built", "moved/old"} <= {file.path for file in result.files} <= {"built", "moved/old", "go"}
         await result.undo()
-        assert (sorted(tree(rig.repo).keys() - {"go"}), tree(rig.repo)["app.py"][1]) == (["app.py", "sub/old"], b"saved by hand\n")
+        assert (sorted(tree(rig.repo).keys() - {"go"}), tree(rig.repo)["app.py"][1]) == (
+            ["app.py", "sub/old"],
+            b"saved by hand\n",
+        )
 
     async def test_a_new_repository_is_reported_and_undone(self, rig: Rig) -> None:
         rig.put("src/lib.py", "1\n")
         git(rig.repo, "add", ".")
-        result = await rig.run(shell("cd src && git init -q && git add . && git commit -qm 1 && git config core.fsmonitor true"))
+        result = await rig.run(
+            shell("cd src && git init -q && git add . && git commit -qm 1 && git config core.fsmonitor true")
+        )
         assert result.outside_patch == ["src/.git/"]
         git(rig.repo / "src", "status")
         await result.undo()
@@ -101,7 +112,9 @@ class TestUndo:
         await rig.agent.sessions.redo(result.session_id)
         assert git(rig.repo / "src", "log", "--format=%s") == "1\n"
 
-    async def test_the_latest_task_is_undone_whatever_the_clock_did(self, rig: Rig, monkeypatch: pytest.MonkeyPatch) -> None:
+    async def test_the_latest_task_is_undone_whatever_the_clock_did(
+        self, rig: Rig, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
         await rig.run(write("first", "1\n"))
         now = time.time
         monkeypatch.setattr(time, "time", lambda: now() - 3600)
@@ -138,17 +151,29 @@ class TestUndo:
         rig.put("settings", f"KEY={key}\nDEBUG=0\n")
         rig.put("blob", f"\0{key}")
         start = tree(rig.repo)
-        steps = call("rotate"), read("settings"), edit("settings", "DEBUG=0", "DEBUG=1"), shell("echo 1 | tee -a blob app.py")
+        steps = (
+            call("rotate"),
+            read("settings"),
+            edit("settings", "DEBUG=0", "DEBUG=1"),
+            shell("echo 1 | tee -a blob app.py"),
+        )
         options = {"custom_tools": [rotate], "tools": {"deny": ["Read(vault.key)"]}, "isolation": isolation}
         result = await rig.finish(await rig.start(*steps, say("Done."), **options))
         assert (result.outside_patch, "+DEBUG=1" in result.diff) == (["blob", "settings", "vault.key"], True)
         assert result.patch.count(b"diff --git") == 1
         stored = await rig.agent.sessions.messages(result.session_id)
-        shown = repr([result.patch, result.files, [(each.patch, json.dumps(each.to_json())) for each in stored]])
+        shown = repr(
+            [result.patch, result.files, [(each.patch, json.dumps(each.to_json())) for each in stored]]
+        )
         shown += repr([event_json().dump_json(event) for event in rig.events])
         assert ("hunter" in shown, key in shown) == (False, False)
         if isolation == "worktree":
-            assert await rig.agent.sessions.apply(result.session_id) == ["app.py", "blob", "settings", "vault.key"]
+            assert await rig.agent.sessions.apply(result.session_id) == [
+                "app.py",
+                "blob",
+                "settings",
+                "vault.key",
+            ]
         assert (rig.repo / "vault.key").read_text() == "hunter3\n"
         await rig.agent.sessions.undo(result.session_id)
         assert tree(rig.repo) == start
