@@ -3,10 +3,12 @@ back until its first token. The step's diff is timed on the tracker itself; the 
 """
 
 import asyncio
+import shutil
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -88,6 +90,37 @@ async def diff(bench: Bench) -> AsyncIterator[Row]:
     yield Row("the diff after a command", "ms", own, "`git status`", git, 2.5)
 
 
+async def tracking(bench: Bench) -> AsyncIterator[Row]:
+    """What telling the task's change costs for each call, beside 1 GB of ignored files."""
+
+    async def calls(prompt: str) -> list[float]:
+        task = await running.run(prompt, repo_path=repo, permission_mode=mode)
+        result = await task.wait()
+        check([file.path for file in result.files] == ["notes.txt"], result.error or result.files)
+        await result.undo()
+        times = [event.time async for event in task.stream if event.type == "tool_call"]
+        return [(later - earlier) * 1000 for earlier, later in pairwise(times)][1:]
+
+    repo = _large(bench)
+    bench.callback(shutil.rmtree, repo / "node_modules")
+    bench.callback((exclude := repo / ".git/info/exclude").write_text, exclude.read_text())
+    exclude.write_text("node_modules/\n")
+    for n in range(bench.size(25_000, 100)):
+        (path := repo / f"node_modules/{n // 10}/{n}.js").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes(43_000))
+    steps = {
+        "a command": [{"shell": f"echo {n} > notes.txt"} for n in range(7)],
+        "a file tool": [{"write": ["notes.txt", f"{n}\n"]} for n in range(7)],
+    }
+    bench.model({name: [_after_baseline(bench, each[0]), *each[1:], DONE] for name, each in steps.items()})
+    time.sleep(0 if bench.quick else 2)  # a folder that has just changed is listed at every look
+    async with agent("native") as running:
+        git = [await _git_status(repo) for _ in range(5)]
+        for name, mode in (("a command", "auto"), ("a command", "permissive"), ("a file tool", "auto")):
+            label = f"{name} in `{mode}` mode, from one call to the next"
+            yield Row(label, "ms", await calls(name), "`git status`", git)
+
+
 async def denial(bench: Bench) -> AsyncIterator[Row]:
     """What a `**/.env` denial adds to a command."""
 
@@ -126,4 +159,4 @@ async def grep(bench: Bench) -> AsyncIterator[Row]:
     yield Row("Grep", "ms", own, "`rg -l`", theirs, 1.3)
 
 
-BENCHMARKS = [baseline, diff, denial, grep]
+BENCHMARKS = [baseline, diff, tracking, denial, grep]

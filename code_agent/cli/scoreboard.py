@@ -115,7 +115,7 @@ def reasons(standings: Standings) -> Iterator[Span]:
         result, name = entry.result, escaped(entry.name)
         if result.error:
             yield f"{name} failed: {in_flags(str(result.error))}\n", "red"
-        elif result.status == "completed" and not result.patch:
+        elif result.status == "completed" and not result.files:
             yield f"{name} changed nothing.\n", "yellow"
         elif result.check and not result.check.passed:
             yield from check_spans(result.check, name)

@@ -89,6 +89,8 @@ class Outbox:
                     message=result.error.message if result.error else "",
                     patch=None if same else base64.b64encode(patch).decode(),
                     check=result.check,
+                    change=result.change,
+                    outside_patch=tuple(result.outside_patch),
                 )
             return entry
 

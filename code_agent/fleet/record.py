@@ -59,6 +59,8 @@ class Ending:
     patch: str | None = None
     """In base64. None when it equals the patches of the steps, joined."""
     check: Check | None = None
+    change: Literal["known", "unknown"] = "known"
+    outside_patch: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, kw_only=True)

@@ -72,6 +72,8 @@ def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
         error=TaskError(ending.code, ending.message) if ending.code else None,
         patch=patch,
         files=sorted(files, key=lambda file: file.path),
+        change=ending.change,
+        outside_patch=list(ending.outside_patch),
         tool_calls=record.calls,
         denials=record.denials,
         todos=record.todos,

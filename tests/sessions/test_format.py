@@ -60,6 +60,9 @@ async def test_it_resumes_and_its_patch_is_undone(scripted_model, store, repo):
         )
         assert await agent.sessions.undo("branch") == []
         assert await agent.sessions.undo(repo_path=repo) == ["app.py"]
+        assert await agent.sessions.redo(repo_path=repo) == ["app.py"]
+        assert (repo / "app.py").read_text() == "x = 2\n"
+        assert await agent.sessions.undo("trunk") == ["app.py"]
     assert (repo / "app.py").read_text() == "x = 1\n"
     told = scripted_model.ledger[0].user_text
     assert [it for it in ("Make x 2", "+x = 2", "It is 2 now.", "the user undid") if it not in told] == []
