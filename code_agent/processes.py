@@ -15,19 +15,30 @@ from typing import Any
 
 MARKER = "CODE_AGENT_TASK"
 """A variable that every command inherits, by which its detached children are found."""
+GRACE = 30
+"""The seconds that a process gets to save a login that it is refreshing."""
 
 # Its input closes when this program ends, however that happens; it then cleans up what is still listed.
 _WATCH = r"""
 trap '' INT HUP TERM
-groups=' '
+groups=' ' gentle=' '
 while read -r verb id; do
   case $verb in
     +) groups="$groups$id " ;;
-    -) case $groups in *" $id "*) groups="${groups%% $id *} ${groups#* $id }" ;; esac ;;
+    gentle) gentle="$gentle$id " ;;
+    -) case $groups in *" $id "*) groups="${groups%% $id *} ${groups#* $id }" ;; esac
+       case $gentle in *" $id "*) gentle="${gentle%% $id *} ${gentle#* $id }" ;; esac ;;
     marked) marked=1 ;;
   esac
 done
-for id in $groups; do kill -s KILL -- "-$id"; done
+for id in $groups; do
+  case $gentle in *" $id "*) kill -s TERM "$id" ;; *) kill -s KILL -- "-$id" ;; esac
+done
+for id in $gentle; do
+  left=$(($3 * 10))
+  while [ $left -gt 0 ] && kill -0 "$id"; do sleep 0.1; left=$((left - 1)); done
+  kill -s KILL -- "-$id"
+done
 if [ -n "$marked" ]; then
   for file in $(grep -ls "CODE_AGENT_TASK=$2" /proc/[0-9]*/environ); do
     id=${file#/proc/}; kill -s KILL "${id%/environ}"
@@ -35,7 +46,6 @@ if [ -n "$marked" ]; then
 fi
 [ "$groups" = ' ' ] || sleep 0.2
 for script in "$1"/if-killed-*.sh; do [ -f "$script" ] && sh "$script"; done
-for link in "$1"/placeholder-*; do [ -L "$link" ] && rmdir "$(readlink "$link")"; done
 rm -rf "$1" || { chmod -R u+rwx "$1"; rm -rf "$1"; }
 """
 
@@ -48,7 +58,7 @@ class _Lifeline:
         self.token = secrets.token_hex(8)
         self.folder = Path(tempfile.mkdtemp(prefix="code-agent-")).resolve()
         self._watcher = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCH, "code-agent-lifeline", self.folder, self.token],
+            ["/bin/sh", "-c", _WATCH, "code-agent-lifeline", self.folder, self.token, str(GRACE)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -137,6 +147,11 @@ def kill_strays(value: str) -> None:
 def guard_group(pid: int) -> None:
     """Have the process group `pid` killed when this program ends."""
     _lifeline().tell(f"+ {pid}")
+
+
+def end_gently(pid: int) -> None:
+    """When this program ends, a guarded group's leader gets SIGTERM, and `GRACE` seconds to leave."""
+    _lifeline().tell(f"gentle {pid}")
 
 
 def kill_group(pid: int) -> None:

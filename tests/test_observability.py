@@ -212,7 +212,8 @@ async def test_on_stderr_hears_the_vendor_and_may_raise(adapter, scripted_model,
     assert not any(KEY in line or "\n" in line for line in lines)
 
 
-async def test_codexs_shared_stderr_holds_no_other_tasks_key(scripted_model, tmp_path):
+async def test_codexs_shared_stderr_holds_nothing_of_another_task(scripted_model, tmp_path, caplog):
+    caplog.set_level("DEBUG", "code_agent.codex")
     lines = []
     scripted_model.script(stall(), when="Wait here")
     scripted_model.script(COMPLAINTS["codex"], [stall(0.2), say("Done.")], when="Go on")
@@ -222,4 +223,5 @@ async def test_codexs_shared_stderr_holds_no_other_tasks_key(scripted_model, tmp
             if event.type == "status" and event.phase == "running":
                 break
         await agent.prompt("Go on.", api_key=KEY)
-    assert any("absent-[key]" in line for line in lines)
+    assert "absent-[key]" in caplog.text
+    assert not any("absent-" in line for line in lines)

@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import re
+import signal
 import sys
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -20,7 +22,7 @@ from code_agent.adapter import Setup
 from code_agent.callbacks import invoke
 from code_agent.errors import TaskError
 from code_agent.faults import crash, server_words
-from code_agent_claude.adapter import BEARER, OAUTH
+from code_agent_claude.adapter import BEARER, LOGIN, OAUTH
 
 _LOGGED = re.compile(r"\d{4}-\d\d-\d\dT\S+ \[[A-Z]+\] ")
 _API_ERROR = re.compile(r"API error \(attempt \d+/\d+\): (\w+) (?:\1 )?(.*)")
@@ -48,6 +50,9 @@ class Process(Transport):
         self._tail: deque[str] = deque(maxlen=40)
         self._api_error: tuple[str, str] | None = None
         self._logged = asyncio.Event()
+        self._gentle = setup.credentials.source == LOGIN
+        """A refresh token works once, so a SIGKILL during a refresh would log the user out."""
+        self._halted = False
 
     async def connect(self) -> None:
         options = replace(self._options, permission_prompt_tool_name="stdio")
@@ -73,10 +78,12 @@ class Process(Transport):
             raise TaskError("crashed", f"Cannot start {argv[0]}: {error.strerror}. Reinstall it.") from error
         finally:
             os.close(reader)
+        if self._gentle:
+            processes.end_gently(self._process.pid)
         self._listener = asyncio.create_task(self._listen(self._process))
 
     async def write(self, data: str) -> None:
-        if self._process and self._process.stdin and not self._process.stdin.is_closing():
+        if self._process and self._process.stdin and not (self._halted or self._process.stdin.is_closing()):
             with suppress(ConnectionError):  # the reader reports why the process ended
                 self._process.stdin.write(data.encode())
                 await self._process.stdin.drain()
@@ -95,6 +102,8 @@ class Process(Transport):
                     frame = json.loads(line.decode(errors="replace"))
                     kind = frame["type"]
                 except (ValueError, TypeError, KeyError, RecursionError):
+                    continue
+                if self._halted and self._gentle:
                     continue
                 if kind in ("control_request", "control_response", "control_cancel_request"):
                     yield frame
@@ -121,14 +130,23 @@ class Process(Transport):
 
     def halt(self) -> None:
         """Stop the process at once, so that it makes no further request."""
-        if self._process:
-            processes.kill_group(self._process.pid)
+        if self._process and not self._halted:
+            self._halted = True
+            if not self._gentle:
+                processes.kill_group(self._process.pid)
+            elif self._process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(self._process.pid, signal.SIGTERM)  # it ends a refresh first, and starts nothing
 
     async def close(self) -> None:
-        if self._listener:
-            self._listener.cancel()
-        process, self._process = self._process, None
-        if process:
+        self.halt()
+        if process := self._process:
+            deadline = time.monotonic() + processes.GRACE
+            while self._gentle and process.returncode is None and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)  # `wait` would also wait for the pipes
+            self._process = None
+            if self._listener:
+                self._listener.cancel()
             await processes.kill(process)
 
     def is_ready(self) -> bool:

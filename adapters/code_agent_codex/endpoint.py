@@ -1,4 +1,4 @@
-"""Just enough of an MCP server, on loopback, for Codex's hooks to call."""
+"""Just enough of an MCP server, on loopback, for Codex's hooks to call. It also takes plain posts."""
 
 import asyncio
 import json
@@ -18,6 +18,7 @@ class Endpoint:
 
     def __init__(self) -> None:
         self._handlers: dict[str, Handler] = {}
+        self._plain: dict[str, Callable[[], Awaitable[tuple[str, bytes]]]] = {}
         self._answering: dict[str, set[asyncio.Task[Any]]] = {}
         self._clients: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._listener: asyncio.Server | None = None
@@ -34,6 +35,12 @@ class Endpoint:
         url = f"{self._origin}/{secrets.token_urlsafe(24)}"
         self._handlers[url] = handler
         self._answering[url] = set()
+        return url
+
+    def add_plain(self, answer: Callable[[], Awaitable[tuple[str, bytes]]]) -> str:
+        """An address where any post gets the status and the JSON that `answer` gives."""
+        url = f"{self._origin}/{secrets.token_urlsafe(24)}"
+        self._plain[url] = answer
         return url
 
     def remove(self, url: str) -> None:
@@ -61,13 +68,18 @@ class Endpoint:
             while True:
                 start, *fields = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")
                 method, path, _ = start.split(" ")
-                handler = self._handlers.get(url := self._origin + path)
-                if handler is None or method != "POST":
+                handler, plain = self._handlers.get(url := self._origin + path), self._plain.get(url)
+                if not (handler or plain) or method != "POST":
                     writer.write(_http("405 Method Not Allowed" if handler else "404 Not Found", close=True))
                     return
-                self._answering[url].add(task)
+                if handler:
+                    self._answering[url].add(task)
                 headers = dict(field.lower().split(":", 1) for field in fields if field)
-                message = json.loads(await reader.readexactly(int(headers["content-length"])))
+                body = await reader.readexactly(int(headers["content-length"]))
+                if handler is None:
+                    writer.write(_http(*await self._plain[url]()))
+                    continue
+                message = json.loads(body)
                 if "id" in message:
                     answer = {"jsonrpc": "2.0", "id": message["id"], **await _answer(message, handler)}
                     writer.write(_http("200 OK", json.dumps(answer).encode()))

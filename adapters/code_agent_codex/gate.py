@@ -1,5 +1,6 @@
 """Takes each of Codex's tool calls to the core: lent tools, patches and a trusted repo's MCP tools."""
 
+import asyncio
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from code_agent.errors import TaskError
 from code_agent.permissions.calls import Call
 from code_agent.tools.names import dotted
 from code_agent_codex import lending, patcher, patches
+from code_agent_codex.originals import Originals
 from code_agent_codex.settings import Json
 
 _NOT_APPLIED = "The patch was not applied: it does not match the files."
@@ -31,6 +33,7 @@ class _Passed:
     ended: Callable[[], None] = lambda: None
     output: str | None = None
     """What the model is told in place of Codex's output."""
+    originals: Originals | None = None
 
     def covers(self, paths: Iterable[str]) -> bool:
         return all(os.path.realpath(path) in (self.paths or ()) for path in paths)
@@ -78,6 +81,14 @@ class Gate:
             decision = await self._host.decide(self._calls(call_id, name, arguments)[0])
             verdict = _Passed([call_id]) if decision.allowed else decision.reason
             answer = _permission(decision.input) if decision.allowed and decision.changed else {}
+        if isinstance(verdict, _Passed) and verdict.sections:
+            try:
+                verdict.originals = await asyncio.to_thread(
+                    Originals, verdict.sections, self._setup.workspace
+                )
+            except OSError as error:
+                await self._finish(verdict, message := f"The patch was not applied: {error}.", is_error=True)
+                verdict = message
         if isinstance(verdict, str):
             ended()
             return _denial(verdict)
@@ -163,7 +174,10 @@ class Gate:
                 await self.fail(item["id"], _ODD_PATH)
             elif item["status"] == "failed":
                 cause = (item.get("error") or {}).get("message") or _text(item.get("result") or "")
-                await self.fail(item["id"], cause or "The patch could not be written in full.")
+                if passed.originals:
+                    undone = await asyncio.to_thread(passed.originals.restore)
+                    cause = f"The patch could not be written in full. {undone}"
+                await self.fail(item["id"], cause or "The call failed.")
         elif item["status"] == "completed" and item["id"] not in self.seen:
             await self._host.finish(item["id"], "")
 
@@ -190,6 +204,11 @@ class Gate:
             await self.fail(call_id, output)
         return bool(dropped)
 
+    def close(self) -> None:
+        for passed in self._passed.values():
+            if passed.originals:
+                passed.originals.release()
+
     def rejected(self, call_id: str, name: str, arguments: Any, message: str) -> None:
         for call in self._calls(call_id, name, arguments):
             self._host.rejected(call, message)
@@ -203,6 +222,8 @@ class Gate:
         return [call.id for call in self._calls(call_id, name, arguments)]
 
     async def _finish(self, passed: _Passed, output: str, *, is_error: bool) -> str:
+        if passed.originals:
+            passed.originals.release()
         remarks = [await self._host.finish(each, output, is_error=is_error) for each in passed.call_ids]
         passed.ended()
         return "\n".join(filter(None, remarks))

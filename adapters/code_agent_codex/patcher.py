@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from code_agent import processes
+from code_agent_codex.originals import Originals
 from code_agent_codex.patches import Section, render
 
 
@@ -47,7 +48,19 @@ async def apply(
         except OSError as error:
             return False, f"The patch was not applied: {error}."
         fits, output = await _run(patcher, copies, private)
-    return await _run(patcher, sections, workspace) if fits else (False, output.replace(stage, ""))
+    if not fits:
+        return False, output.replace(stage, "")
+    try:
+        originals = await asyncio.to_thread(Originals, sections, workspace)
+    except OSError as error:
+        return False, f"The patch was not applied: {error}."
+    try:
+        applied, output = await _run(patcher, sections, workspace)
+    except BaseException:
+        originals.restore()  # the program was killed, maybe in mid-write
+        raise
+    originals.release()
+    return applied, output if applied else f"{output}\n{await asyncio.to_thread(originals.restore)}"
 
 
 def _copies(sections: Sequence[Section], workspace: Path, stage: str) -> list[Section]:

@@ -1,6 +1,7 @@
 """The life of one shared `codex app-server`."""
 
 import asyncio
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from code_agent.faults import LONGEST_PAUSE, crash
 from code_agent.versions import Versions
 from code_agent_codex import bundled, patcher, seed, settings
 from code_agent_codex.endpoint import Endpoint
+from code_agent_codex.login import ADDRESS, Refresher
 from code_agent_codex.rpc import Rpc
 from code_agent_codex.settings import Json
 
@@ -22,6 +24,7 @@ VERSIONS = Versions("Codex", oldest="0.169.0", below="0.174.0")
 LONG_WAIT = "code_agent/longWait"
 """A notification of our own, to every thread: that turn's retry is too far off."""
 
+_log = logging.getLogger("code_agent.codex")
 _WAIT = re.compile(r" in (\d+)(?:\.\d+)?s\).*? turn_id=(\S+).*?_error=(.*)")
 _STARTS_IN_FLIGHT = 16
 _START_TIMEOUT = 60
@@ -34,11 +37,11 @@ _UNWANTED = (
 class Server:
     """Starts at once, on the running loop, and ends with it at the latest."""
 
-    def __init__(self, binary: Path, login: Path | None, *, trust_repo: bool) -> None:
+    def __init__(self, binary: Path, login: Path | None, *, trust_repo: bool, strict: bool = False) -> None:
         self.binary = binary
         self.executable = binary
         self.login = login
-        self._trust_repo = trust_repo
+        self._trust_repo, self._strict = trust_repo, strict
         self.endpoint = Endpoint()
         self.hooks: Json = {}
         """The hashes by which a thread trusts our hooks."""
@@ -48,6 +51,7 @@ class Server:
         self.keys: set[str] = set()
         self.starts = asyncio.Semaphore(_STARTS_IN_FLIGHT)
         self.users = 0
+        self._served = 0
         self._retired = False
         self._ready = asyncio.Event()
         self._errands: set[asyncio.Task[Any]] = set()
@@ -78,6 +82,10 @@ class Server:
         known = tuple(each["model"] for each in (await asyncio.shield(self._models))["data"])
         return model.startswith(known) or (model.count("/") == 1 and model.split("/")[1].startswith(known))
 
+    def join(self) -> None:
+        self.users += 1
+        self._served += 1
+
     async def leave(self) -> None:
         self.users -= 1
         if self._retired:
@@ -98,12 +106,12 @@ class Server:
             home = Path(tempfile.mkdtemp(prefix="codex-", dir=processes.temp_root()))
             databases = seed.folder(self.binary)
             seeded = seed.plant(databases, home)
-            if self.login:
-                # A link, so that a refreshed token reaches the user's own Codex too.
-                (home / "auth.json").symlink_to(self.login)
             pipe = asyncio.subprocess.PIPE
-            argv = [str(self.binary), *settings.arguments()]
+            argv = [str(self.binary), *settings.arguments(), *(["--strict-config"] if self._strict else [])]
             env = settings.environment(os.environ, home, trust_repo=self._trust_repo)
+            await self.endpoint.open()
+            if self.login:
+                env[ADDRESS] = self.endpoint.add_plain(Refresher(self.binary, self.login, home).answer)
             if not self._trust_repo:
                 # Each turn would start git four times, only for it to fail. A looped link ends the search.
                 (home / "git").symlink_to("git")
@@ -111,14 +119,17 @@ class Server:
             process = await processes.spawn(argv, env=env, cwd=home, stdin=pipe, stdout=pipe, stderr=pipe)
             assert process.stdout and process.stderr
             self.rpc.stdin = process.stdin
-            await self.endpoint.open()
             self.errand(self._greet(process.pid, home, None if seeded else databases))
             complaints = self.errand(self._keep_stderr(process.stderr))
             await self.rpc.read(process.stdout)
             await asyncio.wait([complaints, self.errand(process.wait())], timeout=0.5)
             if seeded and not self.hooks:
                 shutil.rmtree(databases, ignore_errors=True)  # in case they are why it did not start
-            failure = crash("Codex", process.returncode, self._conceal(self._stderr))
+            last_words = self._conceal(self._stderr)
+            if self.hooks and self._served > 1 and last_words:
+                _log.debug("Codex ended, and had written: %s", last_words)
+                last_words = ""  # they may be about another task
+            failure = crash("Codex", process.returncode, last_words)
             if not self.hooks:
                 failure = await VERSIONS.explain(self.binary, env, home) or failure
         except OSError as error:
@@ -181,12 +192,15 @@ class Server:
         return text
 
     def _tell(self, line: str) -> None:
-        """A line that names no thread goes to all, but for one that quotes a task's failed request."""
+        """A line that names no thread may be about any task, so a task gets it only if it is alone."""
         if settings.RETRY_LOG in line:
             if (wait := _WAIT.search(line)) and int(wait[1]) > LONGEST_PAUSE:
                 for inbox in self.rpc.inboxes.values():
                     inbox({"method": LONG_WAIT, "params": {"turnId": wait[2], "said": wait[3]}})
             return
         named = [listener for listener, thread in self.listeners.items() if thread and thread in line]
+        if not named and len(self.listeners) != 1:
+            _log.debug("%s", line)
+            return
         for listener in named or self.listeners:
             listener(line)

@@ -61,7 +61,7 @@ class Thread:
             _log.setLevel(logging.INFO)
             if not _log.hasHandlers():
                 _log.addHandler(logging.StreamHandler())
-        server.users += 1
+        server.join()
         server.listeners[host.stderr] = ""
         server.keys.update(setup.credentials.secrets)
 
@@ -175,6 +175,7 @@ class Thread:
                 await asyncio.wait([unloading], timeout=_PATIENCE)
             await asyncio.gather(*self._calls, return_exceptions=True)
             if self._id:
+                self._gate.close()
                 for message in self._queue:
                     if isinstance(message, dict) and message["method"] == "rawResponse/completed":
                         self._stream.billed(message["params"])
