@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
+from code_agent.accounts import USUAL, Variables, unlike_the_hosts
 from code_agent.errors import TaskError, unknown
 from code_agent.events import Event
 from code_agent.images import Image
@@ -35,7 +36,7 @@ class Capabilities:
     """What differs between adapters, as data."""
 
     vendor: str
-    """Its section of the `vendor` option."""
+    """Its section of the `vendor` option. The adapter's name means the same section."""
     packages: tuple[str, ...] = ()
     """The distributions that it runs on, for `code-agent doctor`."""
     arguments: tuple[str, ...] = ()
@@ -67,6 +68,9 @@ class Credentials:
     base_url: str | None = None
     other_keys: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
     """Those of the task's other models, such as a sub-agent's."""
+    from_caller: bool = field(default=False, kw_only=True)
+    """Whether the key came with the options, `env` included, and not from the host."""
+    address_in_env: bool = field(default=False, kw_only=True)
 
     @property
     def secrets(self) -> list[str]:
@@ -231,6 +235,14 @@ class Adapter(ABC):
     def credentials(self, options: Options) -> Credentials:
         """Find them, at once and with no heavy import; raise ConfigError that names what to set."""
 
+    def variables(self, options: Options) -> Variables:
+        """Those of the main model's account, so that a key in `env` can beat an earlier level's `api_key`."""
+        return Variables()
+
+    def takes_key(self, options: Options) -> bool:
+        """False if `api_key` is plainly another provider's than the main model's."""
+        return True
+
     @abstractmethod
     def installed(self) -> None:
         """Raise ConfigError with the install command if a package is missing. Imports nothing."""
@@ -272,12 +284,23 @@ class Adapter(ABC):
         """End what the connections share. The adapter can be used again afterwards, on any event loop."""
 
 
-def find_key(options: Options, provider: Literal["anthropic", "openai"]) -> Credentials:
-    """A provider's key and address from the options, else from its usual variables. Either may be None."""
-    variable = f"{provider.upper()}_API_KEY"
-    base_url = options.base_url or os.environ.get(f"{provider.upper()}_BASE_URL") or None
+def find_key(
+    options: Options, provider: Literal["anthropic", "openai"], variables: Variables | None = None
+) -> Credentials:
+    """A provider's key and address: from the options, else `env`, else the host's variables.
+
+    Either may be None. `variables` are by default the provider's usual ones. Raises ConfigError.
+    """
+    variables, env = variables or USUAL[provider], options.env
+    variables.check_switches(env)
+    given = None if options.base_url else variables.given_address(env)
+    base_url = given[1] if given else options.base_url or os.environ.get(variables.addresses[0]) or None
+    key: str | None
     if secret := getattr(options.auth, f"{provider}_api_key"):
-        return Credentials(f"auth.{provider}_api_key", secret.get_secret_value(), base_url)
-    if options.api_key:
-        return Credentials("api_key", options.api_key.get_secret_value(), base_url)
-    return Credentials(variable, os.environ.get(variable, "").strip() or None, base_url)
+        source, key = f"auth.{provider}_api_key", secret.get_secret_value()
+    elif secret := options.api_key:
+        source, key = "api_key", secret.get_secret_value()
+    else:
+        source, key = variables.given_key(env) or variables.host_key() or (variables.keys[0], None)
+    from_caller = bool(secret or unlike_the_hosts(env, variables.keys))
+    return Credentials(source, key, base_url, from_caller=from_caller, address_in_env=bool(given))

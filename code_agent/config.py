@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from code_agent.adapter import Adapter
+from code_agent.accounts import AccountRefused
+from code_agent.adapter import Adapter, Credentials
 from code_agent.agent import Agent
 from code_agent.config_file import FORMATS, read_config
 from code_agent.errors import ConfigError
@@ -137,16 +138,23 @@ def _first_with_credentials(options: dict[str, Any], defaults: dict[str, Any]) -
         (adapter_class(name)(**options) for name in adapter_names()), key=lambda it: it.capabilities.fallback
     )
     problems: list[str] = []
+    ready: list[tuple[Adapter, Credentials | None]] = []
     for adapter in adapters:
         merged = merge(adapter, [adapter.defaults, level])
         try:
             adapter.installed()
-            source = adapter.credentials(merged.options).source
+            ready.append((adapter, adapter.credentials(merged.options)))
+        except AccountRefused:
+            ready.append((adapter, None))  # its tasks raise, rather than go to another vendor
         except ConfigError as error:
             problems.append(f"  {adapter.name}: {error}")
-        else:
-            log.info("Using the %s adapter, with credentials from %s.", adapter.name, source)
-            return Agent(adapter, **defaults)
+        if ready and not {"auth", "env"} & merged.options.model_fields_set:
+            break
+    if ready:
+        adapter, found = next((each for each in ready if each[1] and each[1].from_caller), ready[0])
+        source = f", with credentials from {found.source}" if found else ""
+        log.info("Using the %s adapter%s.", adapter.name, source)
+        return Agent(adapter, **defaults)
     log.info("No adapter has credentials; using the %s adapter.", adapters[-1].name)
     agent = Agent(adapters[-1], **defaults)
     agent.alternatives = "\n".join(["Or set up another adapter:", *problems[:-1]])

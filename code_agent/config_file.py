@@ -104,16 +104,22 @@ def _check_keys(keys: list[str]) -> None:
 FORMATS: dict[str, Callable[[bytes], Any]] = {".toml": _toml, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
 
 
+def read_bytes(path: Path, kind: str = "file") -> bytes:
+    """A small file's content. Raises OSError, or ConfigError for a large one."""
+    with path.expanduser().open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"The {kind} {path} is larger than {MAX_BYTES >> 20} MB.")
+    return data
+
+
 def read_config(path: Path) -> Any:
     """The file's data; an empty YAML file gives an empty mapping."""
     suffix = path.suffix.lower()
     if suffix not in FORMATS:
         raise ConfigError(f"The config file {path} must end in one of {', '.join(FORMATS)}.")
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ConfigError(f"The config file {path} is larger than {MAX_BYTES >> 20} MB.")
+        data = read_bytes(path, "config file")
         content = FORMATS[suffix](data)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from error

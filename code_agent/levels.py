@@ -1,15 +1,16 @@
 """Merges the adapter's, the agent's and the run's options."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import BaseModel
 
+from code_agent.accounts import unlike_the_hosts
 from code_agent.adapter import Adapter, Overrides
 from code_agent.errors import ConfigError, unknown
 from code_agent.options import PROFILES, Options, ToolRules
-from code_agent.registry import adapter_names
+from code_agent.registry import adapter_class, adapter_names
 from code_agent.tools.mcp.spec import Server
 
 _VENDORS = {"anthropic", "openai", "native"}
@@ -32,6 +33,8 @@ class Merged:
     allow_tools: list[list[str]]
     lasting: list[str]
     """The servers that were given to the adapter or the agent, which stay connected between tasks."""
+    unused_keys: dict[str, str] = field(default_factory=dict, repr=False)
+    """The keys that were taken out of `env`, because another one pays."""
 
 
 def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
@@ -41,9 +44,14 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
     """
     values: dict[str, Any] = {}
     total = Overrides()
+    key_is_latest = False
     for level in levels:
         given = {name: getattr(level, name) for name in level.model_fields_set}
-        section = _overrides(adapter, level)
+        sections = _sections(adapter, level.vendor)
+        own = sections.get(adapter.capabilities.vendor)
+        section = adapter.overrides(own) if own else Overrides()
+        if sections:
+            given["vendor"] = _with_earlier_hooks(sections, values.get("vendor", {}))
         if level.profile:
             given["reasoning"] = level.reasoning or PROFILES[level.profile]
         if section.profile:
@@ -52,6 +60,7 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
             given["model"] = section.model
         if section.permission_mode:
             given["permission_mode"] = section.permission_mode
+        key_is_latest = bool(level.api_key) or (key_is_latest and "model" not in given)
         if level.api_key:
             values.pop("auth", None)  # it would be preferred, though it comes from an earlier level
         elif _leaves_its_key(adapter, values, given):
@@ -72,6 +81,11 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
             },
             own=_by_key(total.own, section.own),
         )
+    if key_is_latest and "api_key" in values and not adapter.takes_key(Options.model_construct(**values)):
+        raise ConfigError(
+            f"The api_key is from another provider than the model {values.get('model')}; change one of them."
+        )
+    unused_keys = _rank_key_in_env(adapter, values, levels) if values.get("env") else {}
     servers = {server.id: server for level in levels if level.mcp for server in level.mcp.servers}
     lasting = [
         server.id
@@ -87,6 +101,7 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
         list(servers.values()),
         [level.mcp.allow_tools for level in levels if level.mcp and level.mcp.allow_tools is not None],
         lasting,
+        unused_keys,
     )
 
 
@@ -102,7 +117,7 @@ def one_policy(chain: Sequence[Merged], levels: Sequence[Options]) -> Merged:
     rules, hooks, guard = list(first.rules), dict(first.overrides.hooks), first.overrides.guard
     for other in others:
         for name in sorted(other.options.model_fields_set - _PER_ADAPTER):
-            if getattr(other.options, name) != getattr(first.options, name):
+            if _as_given(other, name) != _as_given(first, name):
                 raise _differs(name)
         for each in (each for each in other.rules if each not in rules):
             if each.auto_approve:
@@ -114,7 +129,42 @@ def one_policy(chain: Sequence[Merged], levels: Sequence[Options]) -> Merged:
         for event, more in other.overrides.hooks.items():
             known = hooks.get(event, ())
             hooks[event] = [*known, *(hook for hook in more if hook not in known)]
+    if unused := {name for other in others for name in other.unused_keys}:
+        env = {name: value for name, value in first.options.env.items() if name not in unused}
+        first = replace(first, options=first.options.model_copy(update={"env": env}))
     return replace(first, rules=rules, overrides=replace(first.overrides, hooks=hooks, guard=guard))
+
+
+def _as_given(merged: Merged, name: str) -> object:
+    return merged.options.env | merged.unused_keys if name == "env" else getattr(merged.options, name)
+
+
+def _rank_key_in_env(adapter: Adapter, values: dict[str, Any], levels: Sequence[Options]) -> dict[str, str]:
+    """Have the latest level's key pay, be it an option or in `env`. Returns the keys that leave `env`."""
+    options = Options.model_construct(**values)
+    names = adapter.variables(options)
+    keyed = [at for at, level in enumerate(levels) if unlike_the_hosts(level.env, names.keys)]
+    if not keyed:
+        return {}
+    level, *later = levels[keyed[-1] :]
+    in_auth = [name for name, _ in options.auth if name.upper() in names.keys]
+
+    def has_key(level: Options) -> bool:
+        return bool(level.api_key or any(getattr(level.auth, name) for name in in_auth))
+
+    kept = unlike_the_hosts(level.env, names.keys)
+    if any(map(has_key, later)):
+        kept = ()
+    elif not has_key(level):  # beside an option of its own level, it is a variable for commands
+        kept = tuple(name for name in kept if level.env[name].strip())[:1] or kept
+        values.pop("api_key", None)
+        if "auth" in values:
+            values["auth"] = options.auth.model_copy(update=dict.fromkeys(in_auth))
+        if unlike_the_hosts(level.env, names.addresses) and not any(it.base_url for it in (level, *later)):
+            values.pop("base_url", None)
+    unused = {name: key for name, key in options.env.items() if name in names.keys and name not in kept}
+    values["env"] = {name: value for name, value in options.env.items() if name not in unused}
+    return unused
 
 
 def _leaves_its_key(adapter: Adapter, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
@@ -134,14 +184,42 @@ def _differs(name: str) -> ConfigError:
     return ConfigError(f"The adapters of a chain differ in {name}, but a task has one; give it to the agent.")
 
 
-def _overrides(adapter: Adapter, level: Options) -> Overrides:
-    own = adapter.capabilities.vendor
-    if strangers := level.vendor.keys() - _VENDORS - {own}:
-        # A misspelt section would drop its guard without a word.
-        known = _VENDORS | {own} | set(adapter_names())
-        for name in strangers - known:
-            raise unknown("section", name, sorted(known), "vendor")
-    return adapter.overrides(level.vendor[own]) if level.vendor.get(own) else Overrides()
+def _sections(adapter: Adapter, given: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """One level's sections by vendor. An adapter's name stands for its vendor's."""
+    own, sections = adapter.capabilities.vendor, dict[str, dict[str, Any]]()
+    for name, section in given.items():
+        if name in (own, adapter.name):
+            vendor = own
+        elif name in _VENDORS:
+            vendor = name
+        elif name in adapter_names():
+            vendor = adapter_class(name).capabilities.vendor
+        else:  # a misspelt section would drop its guard without a word
+            raise unknown("section", name, sorted({*_VENDORS, own, *adapter_names()}), "vendor")
+        sections[vendor] = _both(sections.get(vendor), section, f"vendor.{vendor}")
+    return sections
+
+
+def _both(first: Any, second: Any, where: str) -> Any:
+    """What two spellings of one section say together."""
+    if first is None or second is None or first == second:
+        return second if first is None else first
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return {key: _both(first.get(key), second.get(key), f"{where}.{key}") for key in (*first, *second)}
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return [*first, *second]
+    raise ConfigError(f"{where} is also given under the adapter's name, with another value; keep one.")
+
+
+def _with_earlier_hooks(
+    sections: Mapping[str, dict[str, Any]], earlier: Mapping[str, dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Hooks add up in the merged sections too, since a teammate on another adapter reads those."""
+    added = dict(sections)
+    for vendor, section in sections.items():
+        if hooks := earlier.get(vendor, {}).get("hooks"):
+            added[vendor] = section | {"hooks": _both(hooks, section.get("hooks"), f"vendor.{vendor}.hooks")}
+    return added
 
 
 def _by_key(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,6 +229,7 @@ def _by_key(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, A
         if isinstance(value, dict) and isinstance(before, dict):
             value = _by_key(before, value)
         elif isinstance(value, BaseModel) and isinstance(before, type(value)):
-            value = before.model_copy(update={name: getattr(value, name) for name in value.model_fields_set})
+            given = {name: each for name, each in value if name in value.model_fields_set}
+            value = before.model_copy(update={name: each for name, each in given.items() if each is not None})
         merged[key] = value
     return merged

@@ -80,6 +80,7 @@ def _command(command: str) -> str:
 
 Folder = Annotated[Path, BeforeValidator(_named)]
 Key = Annotated[SecretStr, AfterValidator(_key)]
+Url = Annotated[str, AfterValidator(_url)]
 
 
 class ToolRules(Section):
@@ -96,6 +97,8 @@ class Auth(Section):
 
     anthropic_api_key: Key | None = None
     openai_api_key: Key | None = None
+    send_login_to: list[Url] = []
+    """The base URLs, besides its vendor's, that a vendor's login may be sent to."""
 
 
 class Replace(Section):
@@ -170,7 +173,7 @@ class Options(Section):
     session_id: str | None = None
 
     api_key: Key | None = None
-    base_url: Annotated[str, AfterValidator(_url)] | None = None
+    base_url: Url | None = None
     auth: Auth = Auth.model_construct()
     vendor: dict[str, dict[str, Any]] = {}
 

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from code_agent.accounts import USUAL, AccountRefused, Variables, check_login, is_on
 from code_agent.adapter import (
     Adapter,
     Capabilities,
@@ -21,6 +22,7 @@ from code_agent.adapter import (
     Setup,
     find_key,
 )
+from code_agent.config_file import read_config
 from code_agent.errors import ConfigError
 from code_agent.options import Options
 from code_agent_claude.overrides import translate
@@ -28,6 +30,7 @@ from code_agent_claude.overrides import translate
 LOGIN = "Claude Code login"
 BEARER = "ANTHROPIC_AUTH_TOKEN"
 OAUTH = "CLAUDE_CODE_OAUTH_TOKEN"
+VARIABLES = replace(USUAL["anthropic"], keys=("ANTHROPIC_API_KEY", BEARER, OAUTH))
 ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
 
@@ -48,17 +51,26 @@ class ClaudeCodeAgent(Adapter):
         return translate(section)
 
     def credentials(self, options: Options) -> Credentials:
-        found = find_key(options, "anthropic")
-        if found.api_key:
-            return found
-        for variable in (BEARER, OAUTH):
-            if token := os.environ.get(variable, "").strip():
-                return replace(found, source=variable, api_key=token)
-        if _logged_in():
-            return replace(found, source=LOGIN)
-        raise ConfigError(
-            "Claude Code has no credentials. Set ANTHROPIC_API_KEY, pass api_key, or run `claude auth login`."
-        )
+        found = find_key(options, "anthropic", VARIABLES)
+        if not found.api_key:
+            if not _logged_in():
+                raise ConfigError(
+                    "Claude Code has no credentials. "
+                    "Set ANTHROPIC_API_KEY, pass api_key, or run `claude auth login`."
+                )
+            found = replace(found, source=LOGIN)
+            settings = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude", "settings.json")
+            if not found.base_url and (name := other_service(settings)):
+                raise AccountRefused(
+                    f"{settings} sets {name}, but code_agent does not load that file, and would send "
+                    "requests to Anthropic. If you want that, set base_url to https://api.anthropic.com."
+                )
+        if found.source in (LOGIN, OAUTH):
+            check_login(f"the {found.source}", found.base_url, r"api\.anthropic\.com", options.auth)
+        return found
+
+    def variables(self, options: Options) -> Variables:
+        return VARIABLES
 
     def installed(self) -> None:
         self._program()
@@ -84,6 +96,16 @@ class ClaudeCodeAgent(Adapter):
         if not (program.is_file() and os.access(program, os.X_OK)):
             raise ConfigError(f"{program} is not an executable file. Pass Claude Code's path as binary=...")
         return program
+
+
+def other_service(settings: Path) -> str | None:
+    """The variable with which a settings file sends Claude Code's requests elsewhere, if it has one."""
+    try:
+        env = read_config(settings)["env"] if settings.is_file() else {}
+        names = (*VARIABLES.switches, *VARIABLES.addresses)
+        return next((name for name in names if is_on(str(env.get(name) or ""))), None)
+    except (ConfigError, LookupError, TypeError, AttributeError):
+        return None  # Claude Code passes over such a file too
 
 
 def login_folder() -> str:

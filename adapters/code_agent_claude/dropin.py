@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.loading import load
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions, Message
@@ -40,7 +40,7 @@ async def _messages(
     adapter: "Choice | Sequence[Choice]",
     run_options: dict[str, Any],
 ) -> "AsyncGenerator[Message, None]":
-    await asyncio.to_thread(import_module, "code_agent_claude.dropin_messages")
+    await asyncio.to_thread(load, "code_agent_claude.dropin_messages")
     from code_agent_claude.dropin_messages import Narrator, turns
     from code_agent_claude.dropin_options import in_process_tools, translate
 

@@ -40,7 +40,7 @@ _READING = """
 _GIT_READING = ("blame", "diff", "grep", "log", "ls-files", "rev-parse", "show", "status")
 _EDITING = ("cp", "mkdir", "mv", "rm", "rmdir", "sed", "touch")
 _WILD = "WILDCARD"
-_INSISTS = re.compile(r"in tools\.ask matches|does not show whether it matches|can run code later")
+_INSISTS = re.compile(r"the rule .* matches|does not show whether it matches|can run code later")
 """The policy's questions that neither a tool's name in `allowed_tools` nor a hook's "allow" answers."""
 
 

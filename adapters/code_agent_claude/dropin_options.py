@@ -12,11 +12,12 @@ from mcp import Client
 
 from code_agent.agent import Agent
 from code_agent.config import create_agent
+from code_agent.config_file import read_bytes
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.tools.mcp.results import tool_output
 from code_agent.tools.mcp.schemas import acceptable
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
-from code_agent_claude.adapter import ALIASES, ClaudeCodeAgent
+from code_agent_claude.adapter import ALIASES, VARIABLES, ClaudeCodeAgent, other_service
 from code_agent_claude.dropin_approvals import MODES, Approvals, our_rule
 
 _RENAMED = {
@@ -151,14 +152,14 @@ def _servers(options: ClaudeAgentOptions) -> dict[str, Any]:
             raise _lost(f'mcp_servers["{name}"]', "give it a name without a dot")
         return given
     try:
-        text = str(given) if str(given).lstrip().startswith("{") else Path(given).read_bytes()
+        text = str(given) if str(given).lstrip().startswith("{") else read_bytes(Path(given))
         return dict(json.loads(text)["mcpServers"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ConfigError(f'mcp_servers must be JSON with "mcpServers", or its file: {error}.') from None
 
 
 def _check_sources(options: ClaudeAgentOptions) -> None:
-    """CLAUDE.md is always read. Settings never are, so to ask for a file that exists would lose its rules."""
+    """Of settings, only the repo's deny and ask rules are read, so asking for a file would lose the rest."""
     project = Path(options.cwd or ".", ".claude")
     files = {
         "user": [Path.home() / ".claude/settings.json", Path.home() / ".claude/CLAUDE.md"],
@@ -169,7 +170,11 @@ def _check_sources(options: ClaudeAgentOptions) -> None:
         for file in filter(Path.exists, files.get(source, ())):
             raise _lost("setting_sources", f"{file} would not be read, so move what it says into the options")
     if options.setting_sources is None:  # the SDK then reads them all
-        for file in filter(_restricts, (first for first, *_ in files.values())):
+        for file in (first for first, *_ in files.values()):
+            if name := other_service(file):
+                advice = "so move it into the options, and pass setting_sources=[]"
+                raise _lost("setting_sources", f"{file} sets {name} and would not be read, {advice}")
+        for file in (first for name, (first, *_) in files.items() if _restricts(first, name == "user")):
             raise _lost(
                 "setting_sources",
                 f"{file} restricts tools and would not be read, so move its rules and hooks into the "
@@ -177,13 +182,13 @@ def _check_sources(options: ClaudeAgentOptions) -> None:
             )
 
 
-def _restricts(file: Path) -> bool:
+def _restricts(file: Path, users: bool) -> bool:
+    """Whether it forbids something that would not hold. The core reads the rules of the repo's files."""
     try:
-        settings = json.loads(file.read_bytes())
+        settings = json.loads(read_bytes(file) if file.is_file() else "{}")
         rules, hooks, sandbox = (settings.get(key) or {} for key in ("permissions", "hooks", "sandbox"))
-        return bool(
-            rules.get("deny") or rules.get("ask") or hooks.get("PreToolUse") or sandbox.get("enabled")
-        )
+        own_rules = users and (rules.get("deny") or rules.get("ask"))
+        return bool(own_rules or hooks.get("PreToolUse") or sandbox.get("enabled"))
     except (OSError, ValueError, AttributeError):
         return False  # Claude Code passes over such a file too
 
@@ -196,7 +201,7 @@ def _system_prompt(given: Any) -> str | dict[str, str] | None:
             raise _lost(f'system_prompt["{key}"]', "leave it out")
     if given.get("type") == "file":
         try:
-            return {"replace": Path(given["path"]).read_text(encoding="utf-8")}
+            return {"replace": read_bytes(Path(given["path"])).decode()}
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"Cannot read the system_prompt file: {error}.") from error
     text: str | None = given.get("append")
@@ -222,9 +227,11 @@ def _sub_agent(name: str, given: AgentDefinition, servers: Mapping[str, Any]) ->
 def _environment(env: Mapping[str, str], on_claude: bool) -> dict[str, Any]:
     """The SDK's `env` is for Claude Code itself as well as for its commands."""
     rest = dict(env)
-    key = rest.pop("ANTHROPIC_API_KEY", None)
+    # An empty key stays in `env`, where it is refused.
+    key = rest.pop("ANTHROPIC_API_KEY") if rest.get("ANTHROPIC_API_KEY") else None
     url = rest.pop("ANTHROPIC_BASE_URL", None) if on_claude else None
-    for name in (name for name in rest if name.startswith(("ANTHROPIC_", "CLAUDE_"))):
+    read = (*(VARIABLES.keys if on_claude else ["ANTHROPIC_API_KEY"]), *VARIABLES.switches)
+    for name in (name for name in rest if name.startswith(("ANTHROPIC_", "CLAUDE_")) and name not in read):
         raise _lost(f'env["{name}"]', "env reaches only commands, so use a run option such as base_url")
     return {"env": rest, "base_url": url, "auth": {"anthropic_api_key": key} if key else None}
 

@@ -31,7 +31,6 @@ _INHERITED = {
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "CLAUDE_CODE_CERT_STORE"),
     *("CLAUDE_CODE_CLIENT_CERT", "CLAUDE_CODE_CLIENT_KEY", "CLAUDE_CODE_CLIENT_KEY_PASSPHRASE"),
-    "ANTHROPIC_CUSTOM_HEADERS",
 }
 _FIXED = {
     # Claude Code runs git, ps and others unconfined, and the user's PATH may hold a folder of the workspace.
@@ -84,6 +83,8 @@ def environment(setup: Setup, inherited: Mapping[str, str]) -> dict[str, str]:
     """The whole environment of the process. A key goes by file descriptor instead, where one can."""
     credentials, home = setup.credentials, str(home_folder(setup))
     extra = None if setup.temperature is None else json.dumps({"temperature": setup.temperature})
+    # The host's headers may hold its own key, which is not for an address that came in `env`.
+    headers = None if credentials.address_in_env else inherited.get("ANTHROPIC_CUSTOM_HEADERS")
     chosen = {
         "CLAUDE_CONFIG_DIR": home,
         "CLAUDE_CODE_TMPDIR": home,
@@ -97,6 +98,7 @@ def environment(setup: Setup, inherited: Mapping[str, str]) -> dict[str, str]:
         "CLAUDE_CODE_NO_MODEL_FALLBACK": None if "fallback_model" in setup.own else "1",
         "CLAUDE_AGENT_SDK_CLIENT_APP": setup.own.get("client_app"),
         "ANTHROPIC_BASE_URL": credentials.base_url,
+        "ANTHROPIC_CUSTOM_HEADERS": headers,
         BEARER: credentials.api_key if credentials.source == BEARER else None,
         # For the repo's hooks. Otherwise a conversation's process would be killed with each task's strays.
         MARKER: setup.env.get(MARKER) if setup.trust_repo else None,

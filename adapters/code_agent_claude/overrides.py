@@ -1,7 +1,7 @@
 """`vendor.anthropic`, in the core's terms."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import ValidationError
@@ -16,6 +16,7 @@ from code_agent.permissions.hooks import TOOL_EVENTS, parse_hooks
 from code_agent.section import NO_FLAG, Amount, Count, Section
 
 _WHERE = "vendor.anthropic"
+_INTERRUPTED = "The user has stopped this task, and no further call will run. End your turn now."
 _MODES: dict[str, tuple[Mode, Literal["approver", "guard", "deny"]]] = {
     "default": ("strict", "guard"),
     "acceptEdits": ("auto", "guard"),
@@ -25,7 +26,7 @@ _MODES: dict[str, tuple[Mode, Literal["approver", "guard", "deny"]]] = {
 }
 _EVENTS = (*TOOL_EVENTS, "PostToolUseFailure", "UserPromptSubmit", "Stop", "PreCompact", "Notification")
 _INSTEAD = {
-    field: advice
+    name: advice
     for advice, fields in {
         "use tools.auto_approve": "allowed_tools",
         "use tools.allow": "tools",
@@ -50,7 +51,7 @@ _INSTEAD = {
         "use the run options, such as tools, model and permission_mode": "extra_args",
         "leave it out": "user verbatim_prompts max_buffer_size",
     }.items()
-    for field in fields.split()
+    for name in fields.split()
 }
 
 
@@ -97,6 +98,10 @@ def translate(section: Mapping[str, Any]) -> Overrides:
         raise ConfigError(f"{_WHERE}.{name} is not valid: {problem['msg']}.") from None
     if fields.thinking and fields.thinking.type == "enabled" and not fields.thinking.budget_tokens:
         raise ConfigError(f'{_WHERE}.thinking of type "enabled" needs budget_tokens.')
+    if fields.thinking and fields.thinking.type != "enabled" and fields.thinking.budget_tokens:
+        raise ConfigError(f'{_WHERE}.thinking takes budget_tokens only with the type "enabled".')
+    if fields.thinking and fields.max_thinking_tokens is not None:
+        raise ConfigError(f"{_WHERE} has both thinking and max_thinking_tokens; keep one.")
     if fields.permission_mode is not None and fields.permission_mode not in _MODES:
         raise unknown("permission_mode", fields.permission_mode, _MODES, _WHERE)
     mode = _MODES.get(fields.permission_mode or "")
@@ -104,7 +109,7 @@ def translate(section: Mapping[str, Any]) -> Overrides:
         permission_mode=mode[0] if mode else None,
         asks=mode[1] if mode else "approver",
         model=fields.model,
-        guard=partial(_guard, fields.can_use_tool) if fields.can_use_tool else None,
+        guard=_Guard(fields.can_use_tool) if fields.can_use_tool else None,
         hooks={} if fields.hooks is None else parse_hooks(fields.hooks, f"{_WHERE}.hooks", _EVENTS),
         own=fields.model_dump(
             exclude_none=True, exclude={"permission_mode", "model", "can_use_tool", "hooks"}
@@ -112,18 +117,38 @@ def translate(section: Mapping[str, Any]) -> Overrides:
     )
 
 
-async def _guard(can_use_tool: Callable[..., Any], call: Call) -> Allow | Deny:
-    from claude_agent_sdk import PermissionResultAllow, PermissionResultDeny, ToolPermissionContext
+@dataclass(slots=True)
+class _Guard:
+    """`can_use_tool`, for one task."""
 
-    answer = await invoke(
-        can_use_tool, call.name, dict(call.input), ToolPermissionContext(tool_use_id=call.id)
-    )
-    if isinstance(answer, PermissionResultAllow | PermissionResultDeny):
-        answer = vars(answer)
-    if isinstance(answer, Mapping):
-        changed = answer.get("updated_input", answer.get("updatedInput"))
-        if answer.get("behavior") == "allow" and isinstance(changed, Mapping | None):
-            return Allow(input=None if changed == call.input else changed)
-        if answer.get("behavior") == "deny":
-            return Deny(str(answer.get("message") or ""))
-    return Deny('can_use_tool must return {"behavior": "allow"} or {"behavior": "deny"}, and did not.')
+    can_use_tool: Callable[..., Any]
+    interrupted: bool = field(default=False, compare=False)
+
+    async def __call__(self, call: Call) -> Allow | Deny:
+        from claude_agent_sdk import PermissionResultAllow, PermissionResultDeny, ToolPermissionContext
+
+        if self.interrupted:
+            return Deny(_INTERRUPTED)
+        context = ToolPermissionContext(tool_use_id=call.id)
+        answer = await invoke(self.can_use_tool, call.name, dict(call.input), context)
+        if isinstance(answer, PermissionResultAllow | PermissionResultDeny):
+            answer = vars(answer)
+        if isinstance(answer, Mapping):
+            changed = answer.get("updated_input", answer.get("updatedInput"))
+            if answer.get("behavior") == "allow" and isinstance(changed, Mapping | None):
+                updates = answer.get("updated_permissions", answer.get("updatedPermissions"))
+                if not all(map(_only_allows, updates or ())):
+                    return Deny("can_use_tool changed the permissions, which are fixed for a task.")
+                return Allow(input=None if changed == call.input else changed)
+            if answer.get("behavior") == "deny":
+                self.interrupted |= bool(answer.get("interrupt"))
+                return Deny(
+                    f"{answer.get('message') or ''} {_INTERRUPTED if self.interrupted else ''}".strip()
+                )
+        return Deny('can_use_tool must return {"behavior": "allow"} or {"behavior": "deny"}, and did not.')
+
+
+def _only_allows(update: object) -> bool:
+    """Such an update only spares the callback a question, so nothing is lost by asking again."""
+    fields = update if isinstance(update, Mapping) else getattr(update, "__dict__", {})
+    return (fields.get("type"), fields.get("behavior")) == ("addRules", "allow")

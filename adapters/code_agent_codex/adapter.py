@@ -5,10 +5,12 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from code_agent.accounts import USUAL, AccountRefused, Variables, check_login
 from code_agent.adapter import (
     Adapter,
     Capabilities,
@@ -19,6 +21,7 @@ from code_agent.adapter import (
     Setup,
     find_key,
 )
+from code_agent.config_file import read_config
 from code_agent.errors import ConfigError
 from code_agent.options import Options
 from code_agent_codex import bundled
@@ -26,6 +29,13 @@ from code_agent_codex.overrides import parse_overrides
 
 if TYPE_CHECKING:
     from code_agent_codex.server import Server
+
+_VARIABLES = replace(USUAL["openai"], keys=("OPENAI_API_KEY", "CODEX_API_KEY"))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Login(Credentials):
+    file: Path
 
 
 class CodexAgent(Adapter):
@@ -44,23 +54,32 @@ class CodexAgent(Adapter):
     def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
         super().__init__(**defaults)
         self.binary = binary
-        # A login, and whether git can be run, belong to a whole process.
-        self._servers: dict[tuple[asyncio.AbstractEventLoop, Path | None, bool], Server] = {}
+        # A login, whether git can be run, and whether settings are checked belong to a whole process.
+        self._servers: dict[tuple[asyncio.AbstractEventLoop, Path | None, bool, bool], Server] = {}
 
     def overrides(self, section: Mapping[str, Any]) -> Overrides:
         return parse_overrides(section)
 
     def credentials(self, options: Options) -> Credentials:
-        found = find_key(options, "openai")
+        found = find_key(options, "openai", _VARIABLES)
         if found.api_key:
             return found
-        if key := os.environ.get("CODEX_API_KEY", "").strip():
-            return Credentials("CODEX_API_KEY", key, found.base_url)
         if login := _login():
-            return Credentials(f"the Codex login in {login}", None, found.base_url)
+            source = f"the Codex login in {login}"
+            check_login(source, found.base_url, r"api\.openai\.com|chatgpt\.com", options.auth)
+            if not found.base_url and (setting := _other_service(config := login.with_name("config.toml"))):
+                raise AccountRefused(
+                    f"{config} sets {setting}, but code_agent does not load that file, and would send "
+                    "requests to OpenAI. Pass api_key and base_url, or set CODEX_HOME to a folder with "
+                    "only a link to the login."
+                )
+            return _Login(source, None, found.base_url, file=login)
         if options.base_url:
             return Credentials("base_url, with no key", None, options.base_url)
         raise ConfigError("Codex has no credentials: set OPENAI_API_KEY, pass api_key, or run `codex login`.")
+
+    def variables(self, options: Options) -> Variables:
+        return _VARIABLES
 
     def installed(self) -> None:
         self._program()
@@ -73,14 +92,18 @@ class CodexAgent(Adapter):
         from code_agent_codex.server import Server
         from code_agent_codex.thread import Thread
 
-        login = None if setup.credentials.api_key else _login()
-        place = (asyncio.get_running_loop(), login, setup.trust_repo)
+        login = setup.credentials.file if isinstance(setup.credentials, _Login) else None
+        # Otherwise Codex passes over a misspelt setting in silence.
+        strict = any(key.startswith("config.") for key in setup.own)
+        place = (asyncio.get_running_loop(), login, setup.trust_repo, strict)
         server = self._servers.get(place)
         if server is None or server.ended:
             for other, each in self._servers.copy().items():
                 if each.ended:
                     self._servers.pop(other, None)
-            server = self._servers[place] = Server(self._program(), login, trust_repo=setup.trust_repo)
+            server = self._servers[place] = Server(
+                self._program(), login, trust_repo=setup.trust_repo, strict=strict
+            )
         thread = Thread(server, setup, host)
         try:
             await thread.start()
@@ -101,6 +124,17 @@ class CodexAgent(Adapter):
         if found := shutil.which(os.path.expanduser(self.binary)):
             return Path(found).absolute()
         raise ConfigError(f"The Codex binary {self.binary} is missing or not executable; check `binary`.")
+
+
+def _other_service(config: Path) -> str | None:
+    """The setting with which the user's own Codex sends its requests elsewhere, if there is one."""
+    try:
+        settings = read_config(config) if config.is_file() else {}
+    except ConfigError:
+        return None  # their Codex does not start with it either
+    if settings.get("model_provider", "openai") != "openai":
+        return "model_provider"
+    return "openai_base_url" if settings.get("openai_base_url") else None
 
 
 def _login() -> Path | None:

@@ -35,9 +35,14 @@ _REFUSED = {
     "leave it out": tuple(FIXED),
 }
 
+# A thread's own parameters outrank these.
+_REPLACED = {"model": "model", "developer_instructions": "system_prompt"}
+
 
 def parse_overrides(section: Mapping[str, Any]) -> Overrides:
     given = {to_snake(key): value for key, value in section.items() if value is not None}
+    if any(value is not None and given[to_snake(key)] != value for key, value in section.items()):
+        raise ConfigError("vendor.openai has approval_mode twice, also as approvalMode; keep one.")
     for key in given.keys() - _KEYS:
         raise unknown("key", key, _KEYS, "vendor.openai")
     kinds = {"approval_mode": str, "profile": str, "model": str, "verbose": bool, "config": Mapping}
@@ -70,6 +75,8 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _checked(key: str, value: object) -> object:
+    if option := _REPLACED.get(key.strip()):
+        raise ConfigError(f'vendor.openai.config cannot set "{key}"; use the option {option}.')
     for advice, names in _REFUSED.items():
         if key.strip().startswith(names) or any(name.startswith(f"{key}.") for name in names):
             raise ConfigError(

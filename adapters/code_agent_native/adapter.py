@@ -7,11 +7,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from code_agent.accounts import Variables
 from code_agent.adapter import Adapter, Capabilities, Connection, Credentials, Host, Overrides, Setup
 from code_agent.errors import ConfigError, unknown
 from code_agent.options import Options
 from code_agent.permissions.hooks import parse_hooks
-from code_agent_native.accounts import find_account
+from code_agent_native.accounts import find_account, find_variables, takes_key
 from code_agent_native.pools import Pools, tls_context
 from code_agent_native.providers import route
 from code_agent_native.settings import KEYS, as_vendor_keys, own_settings, second_accounts, settings_of
@@ -60,6 +61,12 @@ class NativeAgent(Adapter):
             others = second_accounts(options)
         return replace(main, other_keys=tuple(each.api_key for each in others if each.api_key))
 
+    def variables(self, options: Options) -> Variables:
+        return find_variables(options)
+
+    def takes_key(self, options: Options) -> bool:
+        return takes_key(options)
+
     def second_models(self, options: Options) -> Sequence[Any]:
         return settings_of(options).second_models
 
@@ -69,7 +76,8 @@ class NativeAgent(Adapter):
     def provider(self, options: Options) -> str:
         # A model's name alone tells, so this holds where its key is missing.
         model = options.model
-        target = route(model, options.base_url) if isinstance(model, str) else find_account(options).route
+        named = isinstance(model, str)
+        target = route(model, options.base_url, options.env) if named else find_account(options).route
         name = target.provider.name
         return _TRACED_AS.get(name, name)
 

@@ -4,12 +4,12 @@ import asyncio
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import import_module
 from urllib.parse import quote
 
 import httpx2
 
 from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.loading import load
 from code_agent_native.accounts import Account
 from code_agent_native.encoding import Body, is_reply, split_url
 from code_agent_native.failures import Failure
@@ -36,7 +36,7 @@ class GeminiModel(WireModel):
             )
         if account.vertex and account.vertex.file:
             try:
-                login = import_module("code_agent_native.google_login")
+                login = load("code_agent_native.google_login")
             except ImportError as error:
                 raise ConfigError(
                     'Vertex AI needs google-auth; run: pip install "code-agent-sdk[vertex]"'

@@ -2,9 +2,11 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from code_agent.accounts import USUAL, Variables
 from code_agent.errors import ConfigError, unknown
 from code_agent_native import abilities
 
@@ -30,6 +32,11 @@ class Provider:
     """Its id in genai-prices. None for a server whose prices and limits are its owner's choice."""
     vision: bool | None = None
     context_window: int | None = None
+
+    @property
+    def variables(self) -> Variables:
+        usual = USUAL.get(self.name, Variables())
+        return replace(usual, keys=self.key_variables, addresses=self.url_variables)
 
 
 # With no model named, the first that has a key is chosen.
@@ -162,6 +169,7 @@ class Route:
     model: str
     """The name that the server knows."""
     base_url: str
+    address_in_env: bool = False
 
     @property
     def vision(self) -> bool:
@@ -195,14 +203,11 @@ class Route:
         return home is not None and _complete(self.provider, home) == self.base_url
 
 
-def route(model: str, base_url: str | None) -> Route:
+def route(model: str, base_url: str | None, env: Mapping[str, str] = {}) -> Route:
     """Find a model's provider; raise ConfigError, with the accepted forms, if it has none."""
-    prefix, slash, name = model.partition("/")
-    if slash and prefix in PROVIDERS:
-        provider = PROVIDERS[prefix]
-    else:
-        provider, name = _owner(model, base_url), model
-    address = base_url or _from_environment(provider) or provider.base_url
+    provider, name = provider_of(model, base_url, env)
+    given = None if base_url else provider.variables.given_address(env)
+    address = _address(*given) if given else base_url or _from_environment(provider) or provider.base_url
     if not (name.strip() and address):
         raise ConfigError(
             f'The native loop cannot tell where to find the model "{model}". Use a name that starts with '
@@ -210,27 +215,40 @@ def route(model: str, base_url: str | None) -> Route:
             f"{', '.join(f'{each}/NAME' for each in PROVIDERS if each != 'openai-compat')}. For another "
             "OpenAI-compatible server, set base_url or OPENAI_BASE_URL and use NAME or openai-compat/NAME."
         )
-    return Route(provider, name, _complete(provider, address))
+    return Route(provider, name, _complete(provider, address), bool(given))
 
 
-def uses_vertex() -> bool:
-    return os.environ.get("GOOGLE_GENAI_USE_VERTEXAI", "").lower() in ("1", "true")
-
-
-def _owner(model: str, base_url: str | None) -> Provider:
+def provider_of(model: str, base_url: str | None, env: Mapping[str, str]) -> tuple[Provider, str]:
+    """A model's provider, and the name that its server knows."""
+    prefix, slash, name = model.partition("/")
+    if slash and prefix in PROVIDERS:
+        return PROVIDERS[prefix], name
     for provider in PROVIDERS.values():
         if provider.names and re.match(provider.names, model) and not (provider.open_weights and base_url):
-            return PROVIDERS["vertex"] if provider.name == "gemini" and uses_vertex() else provider
-    return PROVIDERS["openai-compat"]
+            return in_its_cloud(provider, env), model
+    return PROVIDERS["openai-compat"], model
+
+
+def uses_vertex(env: Mapping[str, str]) -> bool:
+    switches = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
+    return any(env.get(name, os.environ.get(name, "")).strip().lower() in ("1", "true") for name in switches)
+
+
+def in_its_cloud(provider: Provider, env: Mapping[str, str]) -> Provider:
+    return PROVIDERS["vertex"] if provider.name == "gemini" and uses_vertex(env) else provider
 
 
 def _from_environment(provider: Provider) -> str | None:
     for variable in provider.url_variables:
         if address := os.environ.get(variable, "").strip():
-            if variable == "OLLAMA_HOST" and "://" not in address:
-                address = f"http://{address}" if re.search(r":\d+$", address) else f"http://{address}:11434"
-            return _checked(address, variable)
+            return _address(variable, address)
     return None
+
+
+def _address(variable: str, address: str) -> str:
+    if variable == "OLLAMA_HOST" and "://" not in address:
+        address = f"http://{address}" if re.search(r":\d+$", address) else f"http://{address}:11434"
+    return _checked(address, variable)
 
 
 def _checked(address: str, source: str) -> str:

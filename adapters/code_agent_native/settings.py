@@ -106,5 +106,7 @@ def second_accounts(options: Options) -> list[Account]:
     settings, main = settings_of(options), find_account(options)
     if settings.vision_model and not beside(main, settings.vision_model).route.vision:
         raise ConfigError(f'The vision_model "{settings.vision_model}" cannot see images; name one that can.')
+    if settings.image_store is not None and not settings.vision_model:
+        raise ConfigError("image_store keeps images for a vision_model; name one, or leave the store out.")
     delegated = [each.model for each in options.agents.values() if each.model != "inherit"]
     return [beside(main, model) for model in (*settings.second_models, *delegated)]

@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from code_agent.accounts import AccountRefused, check_login
 from code_agent.errors import ConfigError
+from code_agent.options import Auth
 from code_agent_native.providers import Route
 
 _FILE = "GOOGLE_APPLICATION_CREDENTIALS"
@@ -19,12 +22,13 @@ class Vertex:
     source: str = ""
 
 
-def find_vertex(target: Route, *, keyed: bool) -> Vertex:
+def find_vertex(target: Route, auth: Auth, env: Mapping[str, str], *, keyed: bool) -> Vertex:
     """With an API key, the project is the key's own."""
     if keyed:
         return Vertex(target.base_url)
-    project = os.environ.get("GOOGLE_CLOUD_PROJECT", "").strip()
-    location = os.environ.get("GOOGLE_CLOUD_LOCATION", "").strip() or "global"
+    variables = {**os.environ, **env}
+    project = variables.get("GOOGLE_CLOUD_PROJECT", "").strip()
+    location = variables.get("GOOGLE_CLOUD_LOCATION", "").strip() or "global"
     if not re.fullmatch(r"[\w.:-]+", project):
         raise ConfigError("Vertex AI needs a project. Set GOOGLE_CLOUD_PROJECT to its id.")
     if not re.fullmatch(r"[a-z0-9-]+", location):
@@ -34,10 +38,16 @@ def find_vertex(target: Route, *, keyed: bool) -> Vertex:
         host = f"aiplatform.{location}.rep" if location in ("us", "eu") else f"{location}-aiplatform"
         base_url = f"https://{host}.googleapis.com/v1"
     url = f"{base_url}/projects/{project}/locations/{location}"
-    if not target.at_home:
-        return Vertex(url)
-    named = os.environ.get(_FILE)
-    gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or "~/.config/gcloud").expanduser()
+    # An address is completed with the API's version, which the caller need not have listed.
+    listed = [each.rstrip("/").removesuffix("/v1") for each in auth.send_login_to]
+    if target.base_url.removesuffix("/v1") not in listed:
+        if not (target.at_home or target.address_in_env):
+            return Vertex(url)
+        check_login("the Google login", target.base_url, r"[\w.-]+\.googleapis\.com", auth)
+    if env.get(_FILE) == "":
+        raise AccountRefused(f"{_FILE} in env is empty. Name a file, or leave the variable out.")
+    named = variables.get(_FILE)
+    gcloud = Path(variables.get("CLOUDSDK_CONFIG") or "~/.config/gcloud").expanduser()
     file = Path(named) if named else gcloud / "application_default_credentials.json"
     if not os.path.isfile(file):
         raise ConfigError(

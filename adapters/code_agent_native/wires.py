@@ -1,9 +1,9 @@
 """Makes the model for a name, with only its own wire and SDK imported."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from code_agent.adapter import Host, Setup
+from code_agent.loading import load
 from code_agent_native.accounts import Account, account_of
 from code_agent_native.tuning import Tuning
 
@@ -31,5 +31,5 @@ def make_model(setup: Setup, host: Host, http: "AsyncClient", model: object = No
 def _wire(account: Account) -> "type[StreamingModel]":
     wire = account.route.provider.wire
     module, name = (wire, wire.title()) if account.model is None else ("objects", "Object")
-    model: type[StreamingModel] = getattr(import_module(f"code_agent_native.{module}"), f"{name}Model")
+    model: type[StreamingModel] = getattr(load(f"code_agent_native.{module}"), f"{name}Model")
     return model

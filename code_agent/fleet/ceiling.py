@@ -129,6 +129,7 @@ class Ceiling:
             if merged.overrides.guard and merged.overrides.asks == "guard" != own.overrides.asks:
                 raise self._above("vendor", "that permission mode lets the worker's guard approve calls")
             self._check_key(adapter, own.options, merged.options)
+            self._check_account(adapter, own.options, merged.options)
         last = self._last_word(wanted[0].options, on_approval) | {"repo_path": folder}
         return Admitted(request.parts(), list(adapters), [*levels, last], request.repo_url)
 
@@ -222,6 +223,15 @@ class Ceiling:
         if moved and after.api_key == wanted.api_key.get_secret_value():
             raise self._above("model", f"{wanted.model} would send a key to another provider's address")
 
+    def _check_account(self, adapter: Adapter, own: Options, wanted: Options) -> None:
+        """Even if the worker lets a task set them, these variables would choose where its keys go."""
+        if changed := {name for name, value in wanted.env.items() if value != own.env.get(name)}:
+            others = [each.model for each in wanted.agents.values() if each.model != "inherit"]
+            for model in (wanted.model, *others, *adapter.second_models(wanted)):
+                names = adapter.variables(wanted.model_copy(update={"model": model, "base_url": None}))
+                for name in sorted(changed.intersection((*names.keys, *names.addresses, *names.switches))):
+                    raise self._above(f"env.{name}", "only the worker chooses the model's account")
+
     def _last_word(self, options: Options, caller: Approver | None) -> dict[str, Any]:
         env = dict(self._shared)
         # Every tool is there, or a rule of the config's that names one would be taken for a misspelling.
@@ -232,7 +242,8 @@ class Ceiling:
         if options.permission_mode != "permissive" and options.sandbox == "auto":
             deny += hiding_rules(self.hidden)
             env |= NO_GIT_CONFIG
-        level |= {"env": env | options.env, "tools": {"deny": deny}}
+        env = {name: value for name, value in env.items() if name not in options.env}
+        level |= {"env": env, "tools": {"deny": deny}}
         if caller is None:
             return level
 

@@ -88,8 +88,7 @@ class Request(_Data):
     def _holds_no_key(self) -> Self:
         check_repo(self.repo_url, self.ref)
         for level in (*self.options, *(choice.options for choice in self.adapters)):
-            for name in (name for name in level if to_snake(name) in _KEYS):
-                raise _stays(name, _NO_KEYS)
+            check_no_key(level)
         return self
 
     def parts(self) -> Parts:
@@ -101,6 +100,18 @@ class Request(_Data):
             ]
         except ValueError:
             raise ConfigError("A picture in the prompt is not valid base64.") from None
+
+
+def check_no_key(level: Mapping[str, Any]) -> None:
+    """Raise ConfigError if these options hold a key, as an option or in `env`."""
+    for name in (name for name in level if to_snake(name) in _KEYS):
+        raise _stays(name, _NO_KEYS)
+    if isinstance(given := level.get("env"), Mapping):
+        from code_agent.permissions.protected import inherited_variables
+
+        env = {str(name): str(value) for name, value in given.items()}
+        for name in sorted(env.keys() - inherited_variables(env, secrets=False, keys=()).keys()):
+            raise _stays(f"env.{name}", _NO_KEYS)
 
 
 def check_repo(url: str, ref: str | None = None) -> None:
@@ -215,7 +226,6 @@ def _as_options(adapter: str, given: dict[str, Any]) -> dict[str, Any]:
 def _level(given: Mapping[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
     """One level as JSON, checked as it would be here. What is not a worker's option goes to `kept`."""
     from code_agent.options import parse_options
-    from code_agent.permissions.protected import inherited_variables
 
     values, named = {}, {}
     for key, value in given.items():
@@ -239,9 +249,7 @@ def _level(given: Mapping[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
             values[key] = value
     values = _given(parse_options(values))
     kept |= {name: values.pop(name) for name in CALLBACKS if name in values}
-    env = values.get("env", {})
-    for name in sorted(env.keys() - inherited_variables(env, secrets=False, keys=()).keys()):
-        raise _stays(f"env.{name}", _NO_KEYS)
+    check_no_key(values)
     if not all(isinstance(each, str) for each in values.get("custom_tools", ())):
         raise _stays("custom_tools", "register the function on the worker, and give its name here")
     if isinstance(schema := values.get("output_schema"), type):

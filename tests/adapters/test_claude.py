@@ -88,6 +88,10 @@ def run(scripted_model, repo, proxy):
     return run
 
 
+def consent():
+    return {"send_login_to": [os.environ["ANTHROPIC_BASE_URL"]]}
+
+
 def program(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")
@@ -226,7 +230,7 @@ async def test_a_bad_key_is_not_retried(run, scripted_model):
 async def test_tokens(run, proxy, monkeypatch, variable):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     monkeypatch.setenv(variable, "made-up-token")
-    done = await run(shell("env"), say("ok"), permission_mode="permissive")
+    done = await run(shell("env"), say("ok"), permission_mode="permissive", auth=consent())
     assert done.last.headers["authorization"] == "Bearer made-up-token"
     assert "made-up-token" not in done.last.text
     assert not proxy.asked
@@ -243,7 +247,7 @@ async def test_a_login_is_used_and_nothing_else_of_the_users(run, monkeypatch, t
     files = {".credentials.json": {"claudeAiOauth": login}, "settings.json": {"hooks": hooks}}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    done = await run(say("ok"))
+    done = await run(say("ok"), auth=consent())
     assert done.last.headers["authorization"] == "Bearer made-up"
     assert {path.name: json.loads(path.read_text()) for path in folder.iterdir()} == files
     assert not (tmp_path / "ran").exists()
@@ -262,7 +266,7 @@ async def test_an_expired_login_is_refreshed_in_place(run, proxy, monkeypatch, t
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     login = {"accessToken": "stale", "refreshToken": "first", "expiresAt": 1, "scopes": ["user:inference"]}
     (file := tmp_path / ".credentials.json").write_text(json.dumps({"claudeAiOauth": login}))
-    done = await run(say("ok"))
+    done = await run(say("ok"), auth=consent())
     assert done.last.headers["authorization"] == "Bearer fresh"
     assert json.loads(file.read_text())["claudeAiOauth"]["refreshToken"] == "next"
 

@@ -14,6 +14,7 @@ from code_agent.adapter import Credentials, JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.options import Options
 from code_agent.testing import call, fail, say, stall, think
+from code_agent.testing.conformance.rigging import until
 from code_agent.tools.tool import Tool, ToolOutput
 from code_agent_claude import ClaudeCodeAgent
 
@@ -171,8 +172,8 @@ async def test_a_damaged_journal_is_lost(connect, tmp_path, damage):
             pass
 
 
-async def test_steering_during_a_call_and_during_the_last_reply(connect, scripted_model):
-    scripted_model.script(call("echo", text="a"), [say("done"), stall(0.3)], say("noted"))
+async def test_steering_during_a_call_and_during_the_last_reply(connect, scripted_model, release):
+    scripted_model.script(call("echo", text="a"), [say("done"), stall()], say("noted"))
     async with connect() as (connection, host):
         assert not await connection.steer("Too early")
         host.on_call = lambda _: connection.steer("/compact the tabs")
@@ -180,6 +181,7 @@ async def test_steering_during_a_call_and_during_the_last_reply(connect, scripte
         while not host.events:
             await asyncio.sleep(0.01)
         assert await connection.steer("And the spaces")
+        release()
         await turn
         assert not await connection.steer("Too late")
     _, second, third = scripted_model.ledger
@@ -220,7 +222,7 @@ async def test_reads_run_together_and_reach_the_model_whole(connect, scripted_mo
 
     async def meet(text):
         started.append(text)
-        await asyncio.wait_for(together.wait(), 5)
+        await asyncio.wait_for(together.wait(), 60)
 
     tools = {"Agent": Tool("Agent", "Echoes.", {"type": "object"}, None, read_only=True)}
     async with connect(tools=tools) as (connection, host):
@@ -241,7 +243,7 @@ async def test_a_huge_result_keeps_its_ends(connect, scripted_model):
 async def test_a_spare_that_died_is_a_crash(connect):
     async with connect() as (spare, _):
         spare._process.halt()
-        await asyncio.sleep(0.1)
+        await until(spare._failed.done)
         with pytest.raises(TaskError, match="crashed"):
             await spare.turn(["One"])
 

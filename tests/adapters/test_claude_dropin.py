@@ -395,7 +395,7 @@ REFUSED = {
     "load_timeout_ms": 1,
     "ask_when_auto_mode_cannot_check": True,
     "permission_mode": "auto",
-    "env": {"CLAUDE_CODE_USE_BEDROCK": "1"},
+    "env": {"CLAUDE_CODE_MAX_RETRIES": "1"},
     "agents": {"a": AgentDefinition("A.", "A.", maxTurns=1)},
     "setting_sources": ["project"],
     # These need Claude Code.
@@ -490,10 +490,18 @@ async def test_a_settings_file_that_forbids_is_not_passed_over_by_default(script
     (file := repo / ".claude/settings.json").parent.mkdir()
     file.write_text('{"permissions": {"allow": ["Bash"]}}')
     assert (await collect(repo))[-1].result == "Done."
-    file.write_text('{"permissions": {"deny": ["Read(.env)"]}}')
+    file.write_text('{"sandbox": {"enabled": true}}')
     with pytest.raises(UnsupportedError, match=r"setting_sources=\[\]"):
         await collect(repo)
     assert (await collect(repo, setting_sources=[]))[-1].result == "Done."
+
+
+async def test_the_repos_rules_beat_allowed_tools(scripted_model, repo):
+    scripted_model.script([write("a", "1"), write("b", "1"), write("c", "1")], say("Done."))
+    (file := repo / ".claude/settings.json").parent.mkdir()
+    file.write_text('{"permissions": {"deny": ["Edit(a)"], "ask": ["Edit(b)"]}}')
+    await collect(repo, allowed_tools=["Write"])
+    assert sorted(os.listdir(repo)) == [".claude", "c"]
 
 
 @pytest.mark.parametrize(("path", "rules"), [(".mcp.json", None), ("a", {"ask": ["Write"]})])

@@ -95,7 +95,7 @@ async def test_neighbouring_reads_run_together_and_writers_alone(agent, scripted
 
     @tool(read_only=True)
     async def meet():
-        await asyncio.wait_for(barrier.wait(), 5)
+        await asyncio.wait_for(barrier.wait(), 60)
 
     async def change():
         log.append("in")

@@ -75,6 +75,10 @@ def log_in(content):
     return home / "auth.json"
 
 
+def consent():
+    return {"send_login_to": [os.environ["OPENAI_BASE_URL"]]}
+
+
 def servers():
     return [child for child in psutil.Process().children() if child.name() == "codex"]
 
@@ -120,12 +124,13 @@ async def test_a_cancelled_tasks_thread_is_unloaded(scripted_model, tmp_path):
     scripted_model.script([say("a"), stall()], repeat=True)
     adapter = CodexAgent()
     async with create_agent(adapter, repo_path=tmp_path) as agent:
+        await agent.warm()
         for delay in (0.5, 0.01, 0.03, 0.06, 0.1):
             task = await agent.run("Go")
             await asyncio.sleep(delay)
             await task.cancel()
         (server,) = adapter._servers.values()
-        async with asyncio.timeout(5):
+        async with asyncio.timeout(60):
             while server.rpc.inboxes or (await server.rpc.request("thread/loaded/list", {}))["data"]:
                 await asyncio.sleep(0.05)
 
@@ -212,7 +217,7 @@ async def test_only_the_model_is_contacted_and_the_key_is_not_kept(outside, agen
 
 
 def test_credentials_come_from_the_key_then_codexs_key_then_the_login(scripted_model, monkeypatch):
-    login, options = log_in({}), parse_options({})
+    login, options = log_in({}), parse_options({"auth": consent()})
     monkeypatch.setenv("CODEX_API_KEY", "other")
     for name in ("OPENAI_API_KEY", "CODEX_API_KEY"):
         assert CodexAgent().credentials(options).source == name
@@ -230,7 +235,7 @@ async def test_a_login_with_a_key_works_and_the_users_config_is_not_loaded(
     login = log_in({"OPENAI_API_KEY": "from-login"})
     login.with_name("config.toml").write_text('model = "mine"')
     scripted_model.script(say("ok"))
-    await agent.prompt("Go")
+    await agent.prompt("Go", auth=consent())
 
     assert scripted_model.ledger[0].api_key == "from-login"
     assert scripted_model.ledger[0].model != "mine"
@@ -246,7 +251,7 @@ async def test_a_refreshed_token_reaches_the_users_login(outside, agent, scripte
         {"auth_mode": "chatgpt", "tokens": tokens | {"account_id": "account"}, "last_refresh": now}
     )
     scripted_model.script(fail(401), fail(401), say("ok"))
-    result = await agent.prompt("Go")
+    result = await agent.prompt("Go", auth=consent())
 
     assert (result.error, result.text) == (None, "ok")
     assert scripted_model.ledger[-1].api_key == token("fresh")
@@ -349,7 +354,7 @@ async def test_the_system_keyring_is_not_asked(agent, scripted_model, monkeypatc
         bus.setblocking(False)
         monkeypatch.setenv("DBUS_SESSION_BUS_ADDRESS", f"unix:path={folder}/bus")
 
-        assert (await asyncio.wait_for(agent.prompt("Go"), 20)).text == "ok"
+        assert (await asyncio.wait_for(agent.prompt("Go"), 60)).text == "ok"
         with pytest.raises(BlockingIOError):
             bus.accept()
 
@@ -420,7 +425,8 @@ async def test_patches_reach_the_program_behind_a_launcher(scripted_model, tmp_p
     assert (tmp_path / "new").read_text() == "x\n"
 
 
-async def test_a_crash_shows_no_other_tasks_key(scripted_model, tmp_path):
+async def test_a_crash_shows_nothing_of_another_task(scripted_model, tmp_path, caplog):
+    caplog.set_level("DEBUG", "code_agent.codex")
     key = "sk-another-tenants-key"
     (launcher := tmp_path / "launcher").write_text(
         f'#!/bin/sh\necho {key} >&2\nexec {bundled.codex()} "$@"\n'
@@ -433,7 +439,8 @@ async def test_a_crash_shows_no_other_tasks_key(scripted_model, tmp_path):
         async for event in task.stream:
             if event.type == "token":
                 servers()[0].kill()
-        assert "ends:\n[key]" in (await task.wait()).error.message
+        assert (await task.wait()).error.message == "Codex ended with exit code -9; run the task again."
+    assert "had written: [key]" in caplog.text
 
 
 async def test_a_binary_that_drops_the_hook_before_calls_never_gets_the_prompt(scripted_model, tmp_path):

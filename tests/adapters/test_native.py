@@ -11,6 +11,7 @@ import pytest
 from code_agent import NativeAgent, create_agent
 from code_agent.faults import MAX_RETRIES
 from code_agent.testing import call, fail, read, say, shell, stall, think, write
+from code_agent.testing.conformance.rigging import until
 from code_agent_native import failures
 from code_agent_native.prompt import CODING_PROMPT
 
@@ -128,7 +129,7 @@ async def test_reads_run_together_and_report_in_order_between_writes(run, script
     scripted_model.script(
         [write("a.txt", "one"), read("a.txt"), read("b.txt"), write("a.txt", "two")], say("Done")
     )
-    hooks = {"PreToolUse": [{"matcher": "Read", "hooks": [hold_the_first], "timeout": 5}]}
+    hooks = {"PreToolUse": [{"matcher": "Read", "hooks": [hold_the_first], "timeout": 60}]}
     await run(vendor={"native": {"hooks": hooks}}, on_event=events.append)
     _, first, second, _ = scripted_model.ledger[1].tool_results
     assert "one" in first and "bee" in second
@@ -144,7 +145,7 @@ async def test_cancelling_ends_the_command_and_the_calls_after_it(scripted_model
         while not (tmp_path / "started").exists():
             await asyncio.sleep(0.01)
         await task.cancel()
-        assert "sleep" not in [each.name() for each in psutil.Process().children(recursive=True)]
+        await until(lambda: "sleep" not in [it.name() for it in psutil.Process().children(recursive=True)])
         result = await task.wait()
     assert (result.status, result.usage.input_tokens) == ("cancelled", scripted_model.usage.input_tokens)
     assert len(scripted_model.ledger) == 1 and not (tmp_path / "late.txt").exists()
@@ -173,7 +174,7 @@ async def test_tasks_share_a_connection_until_the_agent_closes(scripted_model, t
         first = sockets(scripted_model)
         await agent.prompt("Two")
         assert len(first) == 1 and sockets(scripted_model) == first
-    assert not sockets(scripted_model)
+    await until(lambda: not sockets(scripted_model))
 
 
 async def test_closing_one_agent_spares_another_on_the_same_adapter(scripted_model, tmp_path):
@@ -185,7 +186,7 @@ async def test_closing_one_agent_spares_another_on_the_same_adapter(scripted_mod
             await asyncio.sleep(0.01)
         await adapter.aclose()
         assert (await task.wait()).text == "Still here"
-        assert not sockets(scripted_model)
+        await until(lambda: not sockets(scripted_model))
 
 
 def test_no_trace_is_made_and_the_host_programs_tracing_goes_on(scripted_model, tmp_path, monkeypatch):

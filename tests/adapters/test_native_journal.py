@@ -126,14 +126,15 @@ async def test_a_damaged_journal_is_lost(damage, turn, setup, scripted_model):
 
 
 @pytest.mark.parametrize("ending", [read("a"), say("Done")], ids=["after results", "after the last reply"])
-async def test_steering_reaches_the_next_request(ending, adapter, setup, host, scripted_model):
-    scripted_model.script([stall(0.1), ending], say("Noted"))
+async def test_steering_reaches_the_next_request(ending, adapter, setup, host, scripted_model, release):
+    scripted_model.script([stall(), ending], say("Noted"))
     async with adapter.open(setup, host) as connection:
         assert not await connection.steer("Early")
         task = asyncio.create_task(connection.turn(["Go"]))
         while not scripted_model.ledger:
             await asyncio.sleep(0.005)
         assert await connection.steer("Use tabs")
+        release()
         await task
         assert not await connection.steer("Late")
     assert scripted_model.ledger[1].user_text == "Go\nUse tabs"

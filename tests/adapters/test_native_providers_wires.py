@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from code_agent import Image, NativeAgent, create_agent
 from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.options import Auth
 from code_agent.testing import say, think, write
 from code_agent_native import failures
 from code_agent_native.accounts import Account, Given
@@ -303,7 +304,7 @@ async def test_a_paused_reply_goes_back_as_it_is(run, server):
 async def test_a_paused_question_with_no_tools_is_finished_too(server):
     paused = claude({"type": "text", "text": "So far. "}, stop="pause_turn")
     async with httpx2.AsyncClient() as http:
-        account = Account("test", "key", server.url, route=route(CLAUDE, server.url), given=Given("auto"))
+        account = Account("test", "key", server.url, route=route(CLAUDE, server.url), given=Given(Auth(), {}))
         model = MessagesModel(account, Tuning(), SimpleNamespace(spent=lambda step: None), http)
         server.replies = [paused, DONE[CLAUDE]]
         assert await model.ask("", [{"role": "user", "content": "Go"}]) == "So far. Done"
@@ -480,7 +481,9 @@ async def test_vertex_trades_the_file_for_a_token_until_it_expires(
 ):
     monkeypatch.setenv("GOOGLE_GENAI_USE_VERTEXAI", "true")
     server.token[1]["expires_in"] = lasts
-    result = await run(WORK[GEMINI], DONE[GEMINI])
+    with pytest.raises(ConfigError, match="send_login_to"):
+        await run()
+    result = await run(WORK[GEMINI], DONE[GEMINI], auth={"send_login_to": [server.url]})
     assert result.text == "Done" and result.usage.cost_usd > 0
     path, headers = server.seen[1]
     assert path.startswith(f"/v1/projects/made-up/locations/global/publishers/google/models/{GEMINI}:")
@@ -497,17 +500,19 @@ async def test_vertex_sends_no_token_to_another_address(login, run, server, monk
 def test_vertex_has_a_host_for_each_location(login, monkeypatch):
     monkeypatch.delenv("GOOGLE_VERTEX_BASE_URL")
     monkeypatch.setenv("GOOGLE_CLOUD_LOCATION", "europe-west4")
-    url = find_vertex(route(f"vertex/{GEMINI}", None), keyed=False).url
+    url = find_vertex(route(f"vertex/{GEMINI}", None), Auth(), {}, keyed=False).url
     assert url == "https://europe-west4-aiplatform.googleapis.com/v1/projects/made-up/locations/europe-west4"
 
 
 async def test_vertex_explains_each_missing_thing(login, run, server, monkeypatch):
+    options = {"model": f"vertex/{GEMINI}", "auth": {"send_login_to": [server.url]}}
+
     async def refused(message):
         with pytest.raises(ConfigError, match=message):
-            await run(model=f"vertex/{GEMINI}")
+            await run(**options)
 
     server.token = 400, {"error": "invalid_grant"}
-    assert (await run(model=f"vertex/{GEMINI}")).error.code == "auth"
+    assert (await run(**options)).error.code == "auth"
     for text in ("{", '{"type": "external_account"}'):
         login.write_text(text)
         await refused("not a readable service account key")
