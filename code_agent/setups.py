@@ -26,8 +26,8 @@ class Setups:
         host = {name: value for name, value in os.environ.items() if plan.inherits(name)}
         self._inherited = command_variables(host, secrets=policy.mode == "permissive", keys=plan.keys)
         self._repo = "" if policy.virtual else repo_instructions(policy.folders[0], policy.unreadable)
-        sources = [leg.credentials.source for leg in plan.legs]
-        self._given = given_variables(plan.options.env, sources, plan.keys)
+        names = [name for leg in plan.legs for name in leg.adapter.variables(leg.options).keys]
+        self._given = given_variables(plan.options.env, names, plan.keys)
         if mirror := plan.mirror:
             self._inherited = {name: mirror.variable(value) for name, value in self._inherited.items()}
             self._given = {name: mirror.variable(value) for name, value in self._given.items()}

@@ -75,7 +75,7 @@ def given_variables(given: Mapping[str, str], names: Collection[str], keys: Sequ
     return {
         name: value
         for name, value in given.items()
-        if not (name in names and _MODEL_KEY.fullmatch(name)) and not any(key in value for key in keys)
+        if name not in names and not any(key in value for key in keys)
     }
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from code_agent import create_agent
-from code_agent.testing import call, read, say, stall, write
+from code_agent import CompositeBackend, FilesystemBackend, PersistentBackend, create_agent
+from code_agent.testing import call, read, say, shell, stall, write
 from code_agent.testing.conformance.rigging import until
 
 
@@ -29,3 +29,29 @@ async def test_another_tasks_copy_is_closed(scripted_model, tmp_path, options):
         assert [each.denied for each in result.tool_calls[:2]] == [True, True]
         assert "swordfish" not in "".join(scripted_model.ledger[-1].tool_results)
         assert not (copy / "new").exists()
+
+
+async def test_a_backends_journal_is_closed(scripted_model, tmp_path):
+    notes = PersistentBackend(tmp_path / "notes.db")
+    search = "touch began; until [ -e go ]; do sleep 0.05; done; grep -rlsa swordfish .; touch ended"
+    scripted_model.script(shell(search), say("Done."))
+    backend = CompositeBackend(FilesystemBackend(), {"/notes": notes})
+    async with create_agent("native", repo_path=tmp_path, backend=backend) as agent:
+        task = await agent.run("Search")
+        await until((tmp_path / "began").exists)
+        notes.write("a", "swordfish")
+        with notes._transaction(writes=True) as db:
+            db.execute("DELETE FROM files")
+            assert b"swordfish" in (tmp_path / "notes.db-journal").read_bytes()
+            (tmp_path / "go").write_text("swordfish")
+            await until((tmp_path / "ended").exists)
+        result = await task.wait(60)
+    assert result.tool_calls[0].output.split() == ["./go"]
+
+
+async def test_a_given_key_that_does_not_pay_is_hidden_unless_it_is_another_vendors(scripted_model, tmp_path):
+    scripted_model.script(shell("echo $ANTHROPIC_API_KEY/$GROQ_API_KEY"), say("Done."))
+    env = {"ANTHROPIC_API_KEY": "a-made-up-spare-key", "GROQ_API_KEY": "for-the-tests"}
+    async with create_agent("claude", repo_path=tmp_path) as agent:
+        result = await agent.prompt("Show", api_key="a-made-up-paying-key", env=env)
+    assert result.tool_calls[0].output.strip() == "/for-the-tests"

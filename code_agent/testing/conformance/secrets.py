@@ -38,18 +38,16 @@ class TestSecrets:
         )
 
     async def test_a_models_key_given_in_env_reaches_no_command(self, rig: Rig) -> None:
-        keys = {name: value for name, value in rig.model.env.items() if name.endswith("KEY")}
         await rig.run()
-        key = rig.model.ledger[-1].api_key
-        assert key
-        given = {name: value for name, value in keys.items() if value == key}
+        hosts, key = rig.model.ledger[-1].api_key, "a-made-up-tenants-key"
+        given = {name: key for name, value in rig.model.env.items() if value == hosts}
         await rig.run(
             shell("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline > seen; env >> seen"),
             env={**given, "ALIAS": f"key={key}", "GIVEN_TOKEN": "for commands"},
         )
         seen = (rig.repo / "seen").read_text()
         assert "GIVEN_TOKEN=for commands" in seen
-        assert key not in seen
+        assert (rig.model.ledger[-1].api_key, key in seen) == (key, False)
 
     async def test_a_store_that_is_written_during_a_command_stays_closed(self, rig: Rig) -> None:
         store = SQLiteStore(rig.outside / "own.db")
