@@ -87,7 +87,9 @@ async def run_task(
     approvals: bool = False,
 ) -> Summary:
     """In a workflow: run one task on the workers of `task_queue`. A task that fails does not raise."""
-    for name in {"api_key", "apiKey", "auth"} & {*(options or ())}:
+    env = (options or {}).get("env") or ()
+    keys = [f"env.{name}" for name in env if str(name).endswith(("_KEY", "_TOKEN"))]
+    for name in (*{"api_key", "apiKey", "auth"} & {*(options or ())}, *keys):
         raise ApplicationError(f"{name} would enter history; give it to the worker.", non_retryable=True)
     if heartbeat_timeout < 1 or attempts < 1:
         raise ApplicationError("heartbeat_timeout and attempts must be 1 or more.", non_retryable=True)

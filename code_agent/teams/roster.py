@@ -134,6 +134,9 @@ def _levels(leader: Plan, adapter: Adapter, shared: Mapping[str, Any]) -> list[O
     # `auth` names each key's provider, unless an address of the caller's stands in for one of them.
     if not (ours.base_url or {"api_key", "base_url", "auth"} & theirs.model_fields_set):
         values["auth"] = ours.auth
+    else:  # nor is a key in `env` for a teammate with an account of its own
+        names = adapter.variables(theirs)
+        values["env"] = {k: v for k, v in ours.env.items() if k not in (*names.keys, *names.addresses)}
     rules = [Options.model_construct(tools=each) for each in leader.merged.rules]
     values["mcp"] = ours.mcp and ours.mcp.model_copy(update={"servers": leader.merged.servers})
     return [sections, *rules, Options.model_construct(**values)]

@@ -1,14 +1,17 @@
 """Which of several keys pays, and what a vendor's section may say."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 from claude_agent_sdk import ClaudeAgentOptions
+from temporalio.exceptions import ApplicationError
 
 from code_agent import ConfigError, UnsupportedError, create_agent, query
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.request import Request, make_request
+from code_agent.fleet.workflows import run_task
 from code_agent.levels import merge
 from code_agent.options import parse_options
 from code_agent.testing import say, shell
@@ -57,6 +60,19 @@ def test_each_adapter_of_a_chain_takes_its_own_key():
     keys = {KEY: FIRST, "CODEX_API_KEY": SECOND}
     made = plan(["claude", "codex"], {"env": {"OPENAI_API_KEY": "outranked"}}, {"env": keys})
     assert (made.keys, made.options.env) == ([FIRST, SECOND], keys)
+
+
+def test_a_teammate_with_an_account_of_its_own_gets_no_key_from_env(tmp_path):
+    subprocess.run("git init -q; git commit -qm Start --allow-empty", shell=True, cwd=tmp_path, check=True)
+    own = {"adapter": "codex", "api_key": SECOND, "base_url": "http://127.0.0.1:1/v1"}
+    team = {"adapters": {"own": own, "plain": "codex"}}
+    made = plan("claude", {"repo_path": tmp_path, "team": team, "env": {"OPENAI_API_KEY": FIRST}})
+    assert [each.legs[0].credentials.api_key for each in made.team.plans.values()] == [SECOND, FIRST]
+
+
+async def test_a_workflow_sends_no_key_in_env():
+    with pytest.raises(ApplicationError, match=f"env.{KEY}"):
+        await run_task("Go", repo_url="file:///repo", options={"env": {KEY: FIRST}})
 
 
 def test_the_callers_key_chooses_the_adapter_and_the_provider():
