@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 
 from code_agent import processes
 from code_agent.errors import ConflictError, TaskError
+from code_agent.teams.placing import placed
 from code_agent.tools.builtin.declare import readable
 from code_agent.workspace.disk import SYMLINK, Disk, display
 from code_agent.workspace.objects import algorithm_of, object_id
@@ -71,18 +73,37 @@ def _stage(root: Path, draft: Path, patch: bytes) -> tuple[dict[bytes, bytes], b
                 os.makedirs(os.path.dirname(copies.root + path), exist_ok=True)
                 shutil.copy(disk.root + path, copies.root + path, follow_symlinks=False)
                 before[path] = _content(copies, path)
-    pieces, merged = [], {}
+    pieces, merged, unplaced = [], {}, []
     for part in parts:
         pieces.append(bytes(part.whole))
         if part.old_path and part.old_oid and _edits_lines(part):
             now = object_id(algorithm_of(part.old_oid), before[part.old_path])
             if now != part.old_oid:
-                # `apply` insists on the version that this line names; git then places the hunks.
-                # Zeros say that the result is not known.
+                result = _result(root, part)
+                moved = None if result is None else placed(pieces[-1], result, before[part.old_path])
+                if moved is None:
+                    unplaced.append(display(part.old_path))
+                    continue
+                # `apply` insists on the version that this line names. Zeros say that the result is not known.
                 old = f"\nindex {part.old_oid}..{part.new_oid}".encode()
                 new = f"\nindex {now}..{'0' * len(now)}".encode()
-                pieces[-1] = merged[display(part.old_path)] = pieces[-1].replace(old, new, 1)
+                pieces[-1] = merged[display(part.old_path)] = moved.replace(old, new, 1)
+    if unplaced:
+        raise ConflictError("The same lines have changed, or cannot be told from others.", files=unplaced)
     return before, b"".join(pieces), merged
+
+
+def _result(root: Path, part: Section) -> bytes | None:
+    """The file as the patch's author left it, if a private copy still has it. Its id vouches for it."""
+    temporary = processes.temp_root()
+    origin = re.sub(rf"^({re.escape(str(temporary))}/copy-\w+)+", "", str(root))
+    for copy in temporary.glob("copy-*"):
+        for folder in {str(root), origin}:
+            with suppress(OSError):
+                content = _content(Disk(Path(f"{copy}{folder}")), part.new_path or b"")
+                if object_id(algorithm_of(part.new_oid), content) == part.new_oid:
+                    return content
+    return None
 
 
 def _edits_lines(part: Section) -> bool:

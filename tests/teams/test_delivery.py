@@ -191,3 +191,29 @@ async def test_a_conflict_on_leaving_keeps_the_leader_in_its_worktree(rig):
     )
     await result.undo()
     assert await rig.agent.sessions.apply(result.team["leader"].session_id) == ["app.py", "more"]
+
+
+BODY = "a\nb\nc\nx = {}\nd\ne\nf\n"
+
+
+def twins(first=0, second=0):
+    return f"one\n{BODY.format(first)}two\n{BODY.format(second)}end"
+
+
+@pytest.mark.parametrize(
+    ("mine", "merged"),
+    [
+        ("new\n" * 8 + twins(), "new\n" * 8 + twins(second=1)),
+        (twins(first=9), twins(9, 1)),
+        (twins(second=9), None),
+        (f"two\n{BODY.format(0)}end", f"two\n{BODY.format(1)}end"),
+        (f"one\n{BODY.format(0)}end", None),
+    ],
+    ids=["shifted", "twin edited", "itself edited", "twin deleted", "itself deleted"],
+)
+async def test_an_edit_in_a_file_that_repeats_itself_lands_where_it_was_meant_or_conflicts(rig, mine, merged):
+    rig.put("twins", twins())
+    rig.model.script(write("twins", twins(second=1)), say("Over."), when="Job of ann")
+    result = await rig.run([START, WAIT, write("twins", mine), APPLY], team=True)
+    assert (rig.repo / "twins").read_text() == (merged or mine)
+    assert last(result, "TeamApply").output.startswith("Applied" if merged else "Conflict: twins")
