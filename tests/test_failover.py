@@ -153,7 +153,7 @@ async def test_the_last_adapters_failure_is_the_result(repo, first, second, tmp_
         (["native", {"adapter": "claude", "binary": "/absent/claude"}], {}, "/absent/claude"),
         (["native", {"adapter": "codex", "model": "in-house-7b"}], {"max_cost_usd": 1}, "in-house-7b"),
         (["native", {"adapter": "codex", "permission_mode": "permissive"}], {}, "differ in permission_mode"),
-        (["native", {"adapter": "codex", "tools": {"auto_approve": ["Bash"]}}], {}, "tools.auto_approve"),
+        (["native", {"adapter": "codex", "tools": {"auto_approve": ["Edit"]}}], {}, "tools.auto_approve"),
         (["native", "codex"], {"model": "gpt-5"}, "its own model"),
         (["native", "claude"], {"api_key": "sk-whose-is-this"}, "its own api_key"),
     ],

@@ -265,6 +265,11 @@ def parse_rule(
         _refuse_name(name, where, custom)
     forbids = kind in ("deny", "ask")
     if inner is None or (inner == "*" and name == "Bash"):
+        if kind == "auto_approve" and name.rstrip("*") == "Bash":
+            raise ConfigError(
+                f'The rule "{text}" in {where} would approve nothing; name the commands, as in '
+                '"Bash(git commit:*)", or leave it out. To run every command unasked, use permissive mode.'
+            )
         if kind != "allow":
             tools |= {kin for tool in tools for kin in _KIN.get(tool, ())}
         return Rule(text, frozenset(tools), names)

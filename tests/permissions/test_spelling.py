@@ -127,3 +127,10 @@ def test_claude_codes_name_for_an_mcp_tool_matches():
 def test_a_matcher_is_text():
     with pytest.raises(ConfigError, match="must be text"):
         parse_hooks({"PreToolUse": [{"matcher": ["Bash"], "hooks": [print]}]}, "hooks")
+
+
+@pytest.mark.parametrize("rule", ["Bash", "Bash(*)", "Bash*"])
+def test_a_bare_bash_cannot_approve(rule):
+    with pytest.raises(ConfigError, match=r'approve nothing; name the commands, as in "Bash\(git commit'):
+        parse_rule(rule, "auto_approve", FOLDERS)
+    assert all(parse_rule(rule, kind, FOLDERS).covers("Bash") for kind in ("allow", "deny", "ask"))

@@ -95,7 +95,7 @@ RULES: dict[str, tuple[dict[str, Any], set[str], set[str]]] = {
         set(),
     ),
     "auto_approve bare": (
-        {"tools": {"auto_approve": ["Write", "Read", "Bash", "WebFetch"]}},
+        {"tools": {"auto_approve": ["Write", "Read", "WebFetch"]}},
         set(),
         {"write", "write migration", "fetch"},
     ),
