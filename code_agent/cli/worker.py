@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def several(name: str, metavar: str, text: str) -> None:
         ceiling.add_argument(name, metavar=metavar, type=filled, action="append", default=[], help=text)
 
-    parser.usage = "%(prog)s [--temporal ADDRESS] [options]"
+    parser.usage = "%(prog)s --repos URL [--temporal ADDRESS] [options]"
     parser.epilog = "Exit codes: 0 drained, 1 it lost the server, 2 bad usage or config."
     jobs = "tasks at once (default: 4)"
     parser.add_argument("-j", "--concurrency", metavar="N", type=count, default=4, help=jobs)
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several("--tool", "MODULE:FUNCTION", "a Python tool that tasks may choose by name")
     servers = 'a file with "mcpServers" that tasks may choose by name'
     ceiling.add_argument("--mcp", metavar="FILE", type=filled, help=servers)
-    several("--repos", "URL", "clone only at or under this URL (default: anywhere but this machine's disk)")
+    several("--repos", "URL", "clone only at or under this URL (required)")
     several("--variables", "NAME", "a variable that a task's env may set")
     several("--share", "NAME", "a variable of this process that tasks' commands get")
     several("--hide", "PATH", "a file or folder that tasks cannot read")

@@ -1,12 +1,10 @@
 """Clones a task's repo on the worker."""
 
 import asyncio
-import netrc
 import os
 import re
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from urllib.parse import unquote
@@ -22,7 +20,6 @@ ANSWER_S = 15.0
 _COMMIT = re.compile(r"[\da-f]{7,64}")
 _OTHER_REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|NAMESPACE|\w*OBJECT_DIRECTOR\w+)")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-_LIST = "A worker gives a login only to the URLs in its --repos."
 _SETTINGS = (
     "core.hooksPath=/dev/null",  # a relative one of the worker's would run the repo's own files
     "core.fsmonitor=false",
@@ -39,11 +36,9 @@ def new_folder() -> Path:
     return processes.temp_root() / f"clone-{os.urandom(8).hex()}"
 
 
-def check_allowed(url: str, repos: Sequence[str] = ()) -> None:
-    """`repos` are the URLs at or under which a worker clones. With none, it takes any but its own disk's."""
+def check_allowed(url: str, repos: Sequence[str]) -> None:
+    """`repos` are the URLs at or under which a worker clones."""
     place = _place(url)
-    if not repos and not url.startswith("file:"):
-        return
     if ".." not in re.split(r"[/:\\]", place):
         for start in (_place(each).rstrip("/") for each in repos):
             if place in (start, f"{start}.git") or place.startswith(
@@ -60,21 +55,15 @@ def _place(url: str) -> str:
 
 
 async def clone(
-    url: str, ref: str | None, folder: Path, *, repos: Sequence[str] = (), timeout: float = TIMEOUT
+    url: str, ref: str | None, folder: Path, *, repos: Sequence[str], timeout: float = TIMEOUT
 ) -> str:
     """Make `folder` a checkout of `ref`, with its history, and return the commit. Raises ConfigError."""
     check_repo(url, ref)
     check_allowed(url, repos)
-    if not repos and url.startswith("http"):
-        with suppress(OSError, netrc.NetrcParseError):
-            if "default" in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts:
-                raise ConfigError(
-                    f"Cannot clone {url}: the worker's .netrc has a login for every host. {_LIST}"
-                )
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise ConfigError(f"Cannot clone into {folder}, which is not empty.")
-    git = _Git(folder, url, trusted=bool(repos))
+    git = _Git(folder, url)
     try:
         try:
             async with asyncio.timeout(timeout):
@@ -124,8 +113,8 @@ async def _check_out(git: "_Git", url: str, ref: str | None) -> str:
 class _Git:
     """Git with the worker's own settings and credentials, and nobody to ask."""
 
-    def __init__(self, folder: Path, url: str, *, trusted: bool) -> None:
-        self.folder, self._url, self._trusted = folder, url, trusted
+    def __init__(self, folder: Path, url: str) -> None:
+        self.folder, self._url = folder, url
         self._env = {
             name: value for name, value in os.environ.items() if not _OTHER_REPOSITORY.fullmatch(name)
         }
@@ -135,12 +124,8 @@ class _Git:
             "GCM_INTERACTIVE": "never",
             "SSH_ASKPASS_REQUIRE": "never",
             "GIT_LFS_SKIP_SMUDGE": "1",  # the repo's .lfsconfig chooses the address
-            "GIT_ALLOW_PROTOCOL": "http:https:ssh:git" + ":file" * trusted,
+            "GIT_ALLOW_PROTOCOL": "http:https:ssh:git:file",
         }
-        self._settings = list(_SETTINGS)
-        if not trusted:  # these can give their token to whichever host the caller names
-            self._env["GIT_ASKPASS"] = ""
-            self._settings += ["credential.helper=", "http.extraHeader="]
 
     async def __call__(self, *args: str) -> None:
         status, _, complaint = await self.run(*args)
@@ -151,8 +136,6 @@ class _Git:
                 line.removeprefix("fatal: ").strip() for line in text.splitlines() if line.strip()
             )
             advice = "Check the URL and the ref, and that the worker's git can read the repo."
-            if "prompts disabled" in words and not self._trusted:
-                advice = _LIST
             raise ConfigError(f"Cannot clone {self._url}: {words[-500:].rstrip('.')}. {advice}")
 
     async def commit(self, name: str) -> str:
@@ -164,7 +147,7 @@ class _Git:
         program = await asyncio.to_thread(find_program, "git")
         if program is None:
             raise ConfigError("This worker has no git to clone with; install it.")
-        settings = [word for setting in self._settings for word in ("-c", setting)]
+        settings = [word for setting in _SETTINGS for word in ("-c", setting)]
         process = await processes.spawn(
             [program, *settings, *args],
             env=self._env,

@@ -34,6 +34,11 @@ class Worker:
             raise ConfigError("The option grace must be a number of seconds, 0 or more.")
         self.settings = parse_settings(temporal)
         self.ceiling = ceiling or Ceiling()
+        if not self.ceiling.repos:
+            raise ConfigError(
+                "A worker clones with this machine's logins for any caller, so name what it may clone: "
+                '--repos https://host/team, or Ceiling(repos=["https://host/team"]).'
+            )
         self.ready = asyncio.Event()
         """Set once it asks for tasks."""
         self._concurrency, self._grace = concurrency, grace

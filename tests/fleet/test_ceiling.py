@@ -3,13 +3,14 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from code_agent import Agent, Allow, ConfigError, NativeAgent, StateBackend, UnsupportedError, create_agent
+from code_agent.fleet import ceiling as ceilings
 from code_agent.fleet import objections as module
-from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.cloning import new_folder
 from code_agent.fleet.request import NOT_ON_A_FLEET, Choice, Request
 from code_agent.levels import merge
@@ -18,6 +19,7 @@ from code_agent.testing import call, read, say, shell, write
 
 URL = "https://example.invalid/team/app.git"
 NATIVE = {"adapter": "native"}
+Ceiling = partial(ceilings.Ceiling, repos=["https://example.invalid/team"])
 
 
 @pytest.fixture

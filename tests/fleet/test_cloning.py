@@ -4,11 +4,11 @@ import subprocess
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 
 from code_agent import ConfigError
+from code_agent.fleet import Worker
 from code_agent.fleet.cloning import check_allowed, clone
 
 TOKEN = "made-up-git-token"
@@ -84,11 +84,12 @@ async def test_what_cannot_be_cloned_is_explained_and_leaves_nothing(remote, ser
 
 async def test_a_silent_server_is_given_up(scripted_model, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"git://127.0.0.1:{server.getsockname()[1]}/a"
         with pytest.raises(ConfigError, match=r"more than 0\.2 s"):
-            await clone(f"git://127.0.0.1:{server.getsockname()[1]}/a", None, tmp_path / "a", timeout=0.2)
+            await clone(url, None, tmp_path / "a", repos=[url], timeout=0.2)
         monkeypatch.setattr("code_agent.fleet.cloning.ANSWER_S", 0.3)
         with pytest.raises(ConfigError, match="does not answer"):
-            await clone(f"git://127.0.0.1:{server.getsockname()[1]}/a", None, tmp_path / "a")
+            await clone(url, None, tmp_path / "a", repos=[url])
         assert not (tmp_path / "a").exists()
 
 
@@ -97,37 +98,22 @@ async def test_the_workers_credentials_stay_out_of_the_clone(remote, served, tmp
     with_token = url.replace("//", f"//me:{TOKEN}@")
     git(remote, "config", "--global", f"url.{with_token}/.insteadOf", f"{url}/")
     for at, ref in enumerate([None, "refs/pull/1/head"]):
-        await clone(f"{url}/.git", ref, folder := tmp_path / str(at))
+        await clone(f"{url}/.git", ref, folder := tmp_path / str(at), repos=[url])
         files = [path for path in folder.rglob("*") if path.is_file()]
         assert not [path for path in files if TOKEN.encode() in path.read_bytes()]
     with pytest.raises(ConfigError) as raised:
-        await clone(f"{url}/private", None, tmp_path / "refused")
+        await clone(f"{url}/private", None, tmp_path / "refused", repos=[url])
     assert TOKEN not in str(raised.value)
 
 
-async def test_a_token_for_any_host_goes_only_to_listed_repos(remote, served, tmp_path):
-    url, seen = served
-    git(remote, "config", "--global", "http.extraHeader", f"X-Everywhere: {TOKEN}")
-    await clone(f"{url}/.git", None, tmp_path / "any")
-    assert TOKEN not in "".join(seen)
-    await clone(f"{url}/.git", None, tmp_path / "listed", repos=[url])
-    assert TOKEN in seen[-1]
-    git(remote, "config", "--global", f"http.{url}/.extraHeader", "X-Scoped: yes")
-    await clone(f"{url}/.git", None, tmp_path / "scoped")
-    assert "X-Scoped" in seen[-1]
-
-
-async def test_a_login_for_any_host_goes_only_to_listed_repos(remote, served, tmp_path):
+async def test_a_login_goes_only_to_listed_repos(remote, served, tmp_path):
     url, seen = served
     helper = f"!f() {{ echo username=me; echo password={TOKEN}; }}; f"
     git(remote, "config", "--global", "credential.helper", helper)
-    with pytest.raises(ConfigError, match="a login only to the URLs in its --repos"):
-        await clone(f"{url}/private", None, tmp_path / "helper")
-    (Path.home() / ".netrc").write_text(f"default login me password {TOKEN}\n")
-    with pytest.raises(ConfigError, match="a login for every host"):
-        await clone(f"{url}/private", None, tmp_path / "netrc")
-    assert seen and "Authorization" not in "".join(seen)
-    (Path.home() / ".netrc").unlink()
+    for repos in ([], [f"{url}/other"]):
+        with pytest.raises(ConfigError, match="--repos does not cover"):
+            await clone(f"{url}/private", None, tmp_path / "unlisted", repos=repos)
+    assert seen == []
     with pytest.raises(ConfigError, match="Authentication failed"):
         await clone(f"{url}/private", None, tmp_path / "listed", repos=[url])
     assert base64.b64encode(f"me:{TOKEN}".encode()).decode() in seen[-1]
@@ -144,9 +130,15 @@ def test_the_workers_list_of_repos(tmp_path):
     (tmp_path / "open").mkdir()
     (tmp_path / "open/link").symlink_to(tmp_path)
     shared, team = (tmp_path / "open").as_uri(), "https://git.invalid/team"
-    assert allowed(f"{team}/app") and allowed(f"{team}/app", team) and allowed(f"{team}.git", team)
+    assert not allowed(f"{team}/app") and not allowed("git@git.invalid:team/app")
+    assert allowed(f"{team}/app", team) and allowed(f"{team}.git", team)
     assert allowed(f"{shared}/app", shared) and allowed("git@git.invalid:team/app", "git@git.invalid:")
     assert not allowed(f"{shared}/app") and not allowed(f"{team}/app", shared)
     assert not any(allowed(f"{team}{rest}", team) for rest in ("-b/app", "/../app", "/%2e%2e/app"))
     assert not any(allowed(f"{shared}/{rest}", shared) for rest in ("../app", "link/app", "%2e%2e/app"))
     assert not allowed("https://git.invalid.other/app", "https://git.invalid")
+
+
+def test_a_worker_does_not_start_without_a_list_of_repos(scripted_model):
+    with pytest.raises(ConfigError, match="name what it may clone: --repos"):
+        Worker("127.0.0.1:1")
