@@ -93,7 +93,8 @@ async def started(
 async def judge(tasks: Mapping[str, Task], *, first: bool, require_change: bool) -> Standings:
     async def enter(name: str, task: Task) -> Entry:
         result = await task.wait()
-        made = result.status == "completed" and bool(result.patch or not require_change)
+        done = result.status == "completed" and result.change == "known"
+        made = done and bool(result.files or not require_change)
         return Entry(name, result, made and (result.check is None or result.check.passed))
 
     running = [asyncio.create_task(enter(*each)) for each in tasks.items()]
@@ -115,7 +116,8 @@ def _rank(entry: Entry) -> tuple[float, ...]:
     return (
         not entry.passed,
         result.status != "completed",
-        not entry.passed and not result.patch,
+        not entry.passed and not result.files,
+        result.change == "known",
         not (result.check and result.check.passed),
         entry.lines,
         math.inf if cost is None else cost,

@@ -198,3 +198,17 @@ async def test_a_quoted_column_is_refused(agent, scripted_model, tmp_path, out, 
     with pytest.raises(ConfigError, match="looks like CSV"):
         await run_batch(agent, tasks, out)
     assert not scripted_model.ledger
+
+
+async def test_a_line_names_what_its_patch_lacks(agent, scripted_model, repo, out):
+    (repo / ".gitignore").write_text("big\n")
+    (repo / "big").write_bytes(bytes(11 * 2**20))
+    scripted_model.script(shell("echo 1 > big"), say("ok"), when="job")
+    await run_batch(agent, ["job"], out, isolation="none")
+    [record] = records(out)
+    assert [record[key] for key in ("change", "outside_patch", "unrestorable")] == ["known", ["big"], ["big"]]
+
+
+async def test_a_line_cannot_have_a_picture_downloaded(agent, scripted_model, out):
+    with pytest.raises(ConfigError, match="The prompt must be text"):
+        await run_batch(agent, [{"prompt": ["Look", {"url": f"{scripted_model.url}/a.png"}]}], out)

@@ -1,10 +1,14 @@
 import asyncio
 import os
 import pickle
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from code_agent import ConfigError, create_agent, processes, race
+from code_agent.cli.scoreboard import reasons
+from code_agent.racing import judge
 from code_agent.testing import fail, say, shell, stall, write
 from code_agent.testing.conformance.rigging import running, tree, until
 from code_agent.testing.model import ScriptedModel
@@ -117,3 +121,25 @@ async def test_bad_input_raises_before_any_entrant_starts(repo, scripted_model, 
 async def test_entrants_must_share_a_folder(repo):
     with pytest.raises(ConfigError, match="give the race a repo_path"):
         await race([create_agent("native", repo_path=each) for each in (repo, repo.parent)], "Answer.")
+
+
+async def test_a_change_outside_the_patch_is_not_called_nothing(repo, entrant):
+    (repo / ".gitignore").write_text("built\n")
+    key = "sk-made-up-key-of-this-entrant"
+    secret = entrant("secret", write("settings", key)) | {"api_key": key}
+    field = [entrant("builder", shell("echo 1 > built")), secret]
+    standings = await race(field, "Go.", repo_path=repo)
+    assert (names(standings), standings.winner.result.patch) == (["secret", "builder"], b"")
+    assert "builder left no change to apply" in str([*reasons(standings)])
+    await standings.winner.result.apply()
+    assert (repo / "settings").read_text() == key
+
+
+async def test_an_unknown_change_is_not_taken_for_none(repo, entrant):
+    [idle] = await race([entrant("idle")], "Look.", repo_path=repo)
+    lost = SimpleNamespace(wait=lambda: asyncio.sleep(0, replace(idle.result, change="unknown")))
+    standings = await judge({"lost": lost}, first=False, require_change=False)
+    assert [text for text, _ in reasons(standings)] == [
+        "What lost changed is unknown.\n",
+        "No entrant passed.\n",
+    ]

@@ -267,8 +267,8 @@ class Batch:
 def _record(line: Line) -> Record:
     """The record of a task that did not start. It has every key, so that all lines are alike."""
     later = (
-        "task_id session_id adapter repo_path applied patch files team text output check denials usage "
-        "duration_s"
+        "task_id session_id adapter repo_path applied patch files change outside_patch unrestorable team "
+        "text output check denials usage duration_s"
     )
     known = {"id": line.id, "line": line.number, "status": "failed", "finished": False, "error": None}
     return {**known, **dict.fromkeys(later.split()), "key": line.key}
@@ -290,7 +290,10 @@ def _outcome(result: Result) -> Record:
         "repo_path": str(result.repo_path),
         "applied": result.applied,
         "files": [file.path for file in result.files],
-        "team": {name: each.session_id for name, each in result.team.items() if each.patch},
+        "change": result.change,
+        "outside_patch": list(result.outside_patch),
+        "unrestorable": list(result.unrestorable),
+        "team": {name: each.session_id for name, each in result.team.items() if each.files},
         "text": result.text,
         "output": output,
         "check": result.check and asdict(result.check),

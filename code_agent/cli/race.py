@@ -94,7 +94,7 @@ def _ask(standings: "Standings", screen: Screen) -> "Entry | None":
 
     from code_agent.cli.transcript import diff_spans
 
-    offered = {str(place): entry for place, entry in enumerate(standings, 1) if entry.result.patch}
+    offered = {str(place): entry for place, entry in enumerate(standings, 1) if entry.result.files}
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed during the race is no answer to this
     while offered:
         places = ", ".join(offered)
@@ -111,6 +111,6 @@ def _ask(standings: "Standings", screen: Screen) -> "Entry | None":
 
 def _name_the_sessions(standings: "Standings") -> None:
     for entry in standings:
-        if entry.result.patch:
+        if entry.result.files:
             session = shlex.quote(entry.result.session_id)
             note(f"To apply {escaped(entry.name)}'s change: code-agent apply {session}")

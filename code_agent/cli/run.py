@@ -252,10 +252,11 @@ def _name_the_session(result: "Result", screen: Screen) -> None:
         with_sessions(lambda sessions: sessions.get(result.session_id))
     except ConfigError:  # a task that ended before its prompt was sent has stored nothing
         return
-    if result.patch and not result.applied:
+    # `files` has those with secrets too, which `patch` lacks and `apply` brings.
+    if result.files and not result.applied:
         screen.line(f"Nothing is applied yet. To apply: code-agent apply {shlex.quote(result.session_id)}")
     for name, each in result.team.items():
-        if each.patch:
+        if each.files:
             screen.line(f"The work of {name} is not applied. To apply: code-agent apply {each.session_id}")
     screen.line(f"To continue: code-agent run --resume {shlex.quote(result.session_id)} PROMPT", "dim")
 

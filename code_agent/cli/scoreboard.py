@@ -32,6 +32,7 @@ class _Row:
     check: str = "-"
     added: int = 0
     removed: int = 0
+    known: bool = True
     cost: float | None = None
     start: float | None = None
     seconds: float | None = None
@@ -39,7 +40,7 @@ class _Row:
     def cells(self, place: object = "") -> list[str]:
         seconds = self.seconds or (time.monotonic() - self.start if self.start else 0)
         cost = "-" if self.cost is None else f"${self.cost:.4f}"
-        lines = f"+{self.added} -{self.removed}"
+        lines = f"+{self.added} -{self.removed}" if self.known else "unknown"
         return [str(place), escaped(self.name), self.status, self.check, lines, f"{seconds:.1f} s", cost]
 
     async def follow(self, task: Task, changed: Callable[["_Row"], None]) -> None:
@@ -61,7 +62,7 @@ class _Row:
         self.status, self.seconds, self.cost = result.status, result.duration_s, result.usage.cost_usd
         self.added = sum(file.added for file in result.files)
         self.removed = sum(file.removed for file in result.files)
-        self.check = "-"
+        self.known, self.check = result.change == "known", "-"
         if check := result.check:
             self.check = "passed" if check.passed else "timed out" if check.timed_out else "failed"
 
@@ -115,8 +116,10 @@ def reasons(standings: Standings) -> Iterator[Span]:
         result, name = entry.result, escaped(entry.name)
         if result.error:
             yield f"{name} failed: {in_flags(str(result.error))}\n", "red"
+        elif result.change == "unknown":
+            yield f"What {name} changed is unknown.\n", "yellow"
         elif result.status == "completed" and not result.files:
-            yield f"{name} changed nothing.\n", "yellow"
+            yield f"{name} left no change to apply.\n", "yellow"  # it may have changed ignored files
         elif result.check and not result.check.passed:
             yield from check_spans(result.check, name)
         if result.denials and not entry.passed:

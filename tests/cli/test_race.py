@@ -92,3 +92,9 @@ def test_on_a_terminal_it_shows_a_live_table_and_asks(cli, field, tmp_path):
     terminal.expect("+\\x1b[2Jbad\\r-x\n")
     terminal.type("1\n")
     assert (terminal.wait(), (cli.repo / "app.py").read_text()) == (0, "new\n")
+
+
+def test_run_offers_to_apply_a_change_that_the_patch_leaves_out(cli, scripted_model):
+    scripted_model.script(write("settings", key := os.environ["OPENAI_API_KEY"]), say("Done."))
+    session = re.search(r"code-agent apply (\S+)", cli.run("--isolation", "worktree").stdout)[1]
+    assert (cli("apply", session).returncode, (cli.repo / "settings").read_text()) == (0, key)
