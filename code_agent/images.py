@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from code_agent.errors import ConfigError
+from code_agent.loading import loading
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGES, MAX_ALL_IMAGE_BYTES = 100, 64 * 2**20
@@ -85,7 +86,8 @@ class RemoteImage:
     url: str = field(repr=False)
 
     def download(self) -> Image:
-        import httpx2
+        with loading("httpx2"):
+            import httpx2
 
         where = self.url.partition("?")[0].rpartition("@")[2][:200]  # without a signature or a password
         try:

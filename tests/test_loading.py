@@ -53,6 +53,27 @@ def test_first_tasks_import_no_sdk_beside_another_thread(scripted_model, tmp_pat
     assert json.loads(done.stdout) == []
 
 
+LAZY = """
+import sys
+from code_agent import Image, loading
+from code_agent.tools.builtin.searching import _matcher
+
+class Watcher:
+    def find_spec(self, name, path=None, target=None):
+        if name in ("wcmatch", "httpx2"):
+            print(name, loading._lock._is_owned())
+
+sys.meta_path.insert(0, Watcher())
+_matcher("*.py")
+Image.from_url("data:image/gif;base64,R0lGODlh").download()
+"""
+
+
+def test_globs_and_images_take_their_turn_to_import():
+    done = subprocess.run([sys.executable, "-c", LAZY], capture_output=True, text=True)
+    assert done.stdout == "wcmatch True\nhttpx2 True\n", done.stderr
+
+
 def test_the_hosts_own_settings_are_kept():
     gc.freeze()
     try:

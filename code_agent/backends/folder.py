@@ -8,9 +8,14 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
+
+_ACL = "system.posix_acl_access"
+_OF_THE_CONTENT = ("security.capability", "security.ima", "security.evm")
+"""Attributes that vouch for the old bytes."""
 
 
 def open_file(path: str) -> BinaryIO:
@@ -24,7 +29,7 @@ def open_file(path: str) -> BinaryIO:
 
 
 def store(path: str, data: bytes, kind: str | None = None) -> None:
-    """Replace or create a file in one step. Its mode and owner, and links to it by name, are kept."""
+    """Replace or create a file in one step. Its mode, owner, attributes and links by name are kept."""
     if kind is None:
         path = os.path.realpath(path)
     old = os.lstat(path) if os.path.lexists(path) else None
@@ -45,11 +50,31 @@ def store(path: str, data: bytes, kind: str | None = None) -> None:
                 if old:
                     with suppress(OSError):  # only root may give a file away
                         os.fchown(file.fileno(), old.st_uid, old.st_gid)
+                    _copy_attributes(path, file.fileno())
                     mode = stat.S_IMODE(old.st_mode)
                     if kind and kind != _kind(old.st_mode):
                         mode = mode | (mode & 0o444) >> 2 if kind == "executable" else mode & ~0o111
                     os.fchmod(file.fileno(), mode)
         os.replace(draft, path)
+
+
+def _copy_attributes(path: str, draft: int) -> None:
+    """Give the draft the file's ACL, and those other extended attributes that this user may set."""
+    if sys.platform == "darwin":
+        import posix
+
+        with suppress(OSError), open(path, "rb") as old:
+            posix._fcopyfile(old.fileno(), draft, posix._COPYFILE_ACL | posix._COPYFILE_XATTR)
+    else:
+        names = []
+        with suppress(OSError):  # not every file system has them
+            names = os.listxattr(path)
+            os.removexattr(draft, _ACL)  # the folder's default
+        for name in set(names).difference([_ACL], _OF_THE_CONTENT):
+            with suppress(OSError):
+                os.setxattr(draft, name, os.getxattr(path, name))
+        if _ACL in names:  # this must not fail unseen: the mode alone would give the group the ACL's mask
+            os.setxattr(draft, _ACL, os.getxattr(path, _ACL))
 
 
 @contextmanager

@@ -79,3 +79,12 @@ async def test_ls_marks_kinds_and_hides_the_unreadable(call, folder):
     (folder / "a").touch()
     assert (await call(LS, {"unreadable": lambda path: path == folder / ".env"})).text == "a\nlink@\nsrc/"
     assert (await call(LS, path="a")).is_error
+
+
+async def test_ls_through_a_link_leaves_out_what_is_closed_behind_it(call, folder):
+    (home := folder.parent / "elsewhere").mkdir()
+    for name in (".closed", "open"):
+        (home / name).touch()
+    (folder / "link").symlink_to(home)
+    listed = await call(LS, {"unreadable": lambda path: path == home / ".closed"}, path="link")
+    assert listed.text == "open"

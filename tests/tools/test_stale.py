@@ -8,7 +8,9 @@ import sys
 import pytest
 
 from code_agent import create_agent, testing
+from code_agent.permissions.calls import Call
 from code_agent.tools.builtin import Copy, Edit, Move, NotebookEdit, NotebookRead, Read, ReadMany, Write
+from code_agent.tools.builtin.seen import after_vendors_write, before_vendors_write
 
 
 @pytest.fixture
@@ -56,6 +58,24 @@ async def test_a_commands_change_and_one_between_two_turns_are_kept(adapter, scr
         file.write_text("a person's edit\n")
         second = await agent.prompt("Go on.", resume=first.session_id)
     assert [each.is_error for each in second.tool_calls] == [True, False, False]
+
+
+async def test_a_vendors_own_write_is_checked_alike(call, context, folder, file):
+    def carry_out(name, text):
+        arguments = Call("id", name, {"file_path": str(file)}, "own"), folder, context.state
+        if not (refusal := before_vendors_write(*arguments)):
+            file.write_text(text)
+            after_vendors_write(*arguments)
+        return refusal
+
+    await call(Read, file_path="a")
+    assert [carry_out("Edit", "1\n"), carry_out("Write", "2\n")] == [None, None]
+    file.write_text("a person's edit\n")
+    assert "Read it again" in carry_out("Write", "3\n")
+    assert carry_out("Edit", "a person's edit\n4\n") is None
+    assert "Read it again" in carry_out("Write", "5\n")
+    await call(Read, file_path="a")
+    assert carry_out("Write", "6\n") is None
 
 
 async def test_an_edit_goes_ahead_but_does_not_count_as_reading(call, file):

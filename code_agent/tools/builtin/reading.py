@@ -148,7 +148,10 @@ def ls(context: ToolContext, path: Annotated[str, "The folder; the workspace by 
     disk = disk_of(context)
     entries = disk.backend.entries(str(folder := disk.workspace / path))
     hidden = context.unreadable
-    visible = (name for name in sorted(entries) if not (hidden and hidden(folder / name)))
+    folders = {folder, folder.resolve() if disk.on_host(folder) else folder}  # it may lead through a link
+    visible = (
+        name for name in sorted(entries) if not (hidden and any(hidden(each / name) for each in folders))
+    )
     names = [name + _MARKS.get(entries[name], "") for name in islice(visible, MAX_ENTRIES)]
     if next(visible, None):
         names.append(f"(These are the first {MAX_ENTRIES}; use Glob to find others.)")

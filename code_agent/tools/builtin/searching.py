@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Ge
 
+from code_agent.loading import loading
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
 from code_agent.tools.builtin.engines import MAX_COLUMNS, Engine, Line, Query
 from code_agent.tools.tool import ToolContext
@@ -83,7 +84,8 @@ class _Scope:
 
 
 def _matcher(pattern: str) -> Callable[[str], bool]:
-    from wcmatch import glob
+    with loading("wcmatch"):
+        from wcmatch import glob
 
     flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB | glob.NEGATE | glob.NEGATEALL
     # As in .gitignore, a glob without a slash fits a name at any depth.
