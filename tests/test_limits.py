@@ -208,7 +208,9 @@ def test_the_page_has_the_figures_of_the_code():
         config_file.MAX_BYTES config_file._MAX_VALUES batch.lines.MAX_BYTES fleet.agent.MAX_REQUEST
         instructions.MAX_BYTES
         workspace.sizes.MAX_FILES workspace.sizes.MAX_UNSAVED_FILES workspace.sizes.MAX_UNSAVED_BYTES
-        workspace.sizes.MAX_LISTING_SECONDS workspace.sizes.MAX_ISOLATED_BYTES workspace.sizes.MAX_FILE_BYTES
+        workspace.sizes.MAX_LISTING_SECONDS workspace.sizes.MAX_ISOLATED_BYTES
+        workspace.sizes.MAX_IGNORED_FILE_BYTES workspace.sizes.MAX_IGNORED_FILES
+        workspace.sizes.MAX_IGNORED_BYTES workspace.sizes.MAX_IGNORED_SEEN workspace.sizes.MAX_FILE_BYTES
         workspace.sizes.MAX_PATCH_BYTES workspace.comparing._TEXT_BYTES
         workspace.comparing._ALL_TEXT_BYTES
         events.MAX_EVENT_TEXT backends.protocol.MAX_WHOLE_FILE tools.builtin.reading.MAX_PDF_BYTES
