@@ -46,10 +46,16 @@ class Witness:
     def covering(self) -> Callable[[str], bool]:
         """Whether the command may have changed an absolute path."""
         self._catch_up()
-        return bool if self._anywhere else self._covers
+        linked = cache(lambda: set(map(_linked, [*self._paths])))
 
-    def _covers(self, path: str) -> bool:
-        if DISABLED in path and (planted := _SET_ASIDE.sub("", path)) != path and self._covers(planted):
+        def covers(path: str) -> bool:
+            # A file may have been written under another of its names.
+            return self._names(path) or ((file := _linked(path)) is not None and file in linked())
+
+        return bool if self._anywhere else covers
+
+    def _names(self, path: str) -> bool:
+        if DISABLED in path and (planted := _SET_ASIDE.sub("", path)) != path and self._names(planted):
             return True
         if path in self._paths:
             return True
@@ -57,11 +63,7 @@ class Witness:
         while self._trees and (above := above.rpartition("/")[0]):
             if above in self._trees:
                 return True
-        try:  # it may have been written under another name
-            status = os.lstat(path)
-        except OSError:
-            return False
-        return stat.S_ISREG(status.st_mode) and status.st_nlink > 1
+        return False
 
     def _catch_up(self) -> None:
         with self._reading, open(self._log, "rb") as file:
@@ -73,6 +75,15 @@ class Witness:
                 self._paths.add(note[1:])
                 if note.startswith("/"):
                     self._trees.add(note[1:])
+
+
+def _linked(path: str) -> tuple[int, int] | None:
+    """Which file this is, if it has several names."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) and status.st_nlink > 1 else None
 
 
 def witness(writable: Sequence[Path], env: Mapping[str, str], folder: Path) -> Witness | None:

@@ -126,6 +126,17 @@ def locate(path: bytes, follows: bool) -> bytes:
     return b""
 
 
+def in_proc(path: bytes, descriptor: int) -> bytes:
+    """Where a process's path is, from its folder in /proc."""
+    # These lead elsewhere for each process. glibc's `lchmod` goes through one.
+    for own, place in ((b"/proc/self/", b""), (b"/proc/thread-self/", b""), (b"/dev/fd/", b"fd/")):
+        if path.startswith(own):
+            return place + path[len(own) :]
+    if path.startswith(b"/"):
+        return b"root" + path
+    return b"cwd/" + path if descriptor >> 31 else b"fd/%d/%s" % (descriptor, path)
+
+
 def notes(request: bytes) -> bytes:
     """Each is a sign, a path and a NUL. `=` stands for the path alone, and `/` for all below it too."""
     pid, name = number(request, 8, 4), BY_NUMBER[number(request, 16, 4)]
@@ -137,14 +148,7 @@ def notes(request: bytes) -> bytes:
         for kind, folder, given in CALLS[name][2:]:  # type: ignore[misc]
             path = b"" if given is None else posix.pread(memory, 4096, arguments[given]).partition(b"\0")[0]
             descriptor = -1 if folder is None else arguments[folder] & 0xFFFFFFFF
-            base = (
-                b"root"
-                if path.startswith(b"/")
-                else b"fd/%d" % descriptor
-                if descriptor >> 31 == 0
-                else b"cwd"
-            )
-            path = locate((b"/proc/%d/%s/%s" % (pid, base, path)).rstrip(b"/"), kind == FOLLOWS)
+            path = locate((b"/proc/%d/%s" % (pid, in_proc(path, descriptor))).rstrip(b"/"), kind == FOLLOWS)
             found += path and b"%s%s\0" % (b"/" if kind == TREE else b"=", path)
     finally:
         posix.close(memory)

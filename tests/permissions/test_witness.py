@@ -21,6 +21,7 @@ PYTHON = f"{sys.executable} -c"
         ("mv dir moved", ["dir/in", "dir/new", "moved/in"]),
         ("rm -r dir", ["dir/in"]),
         ("chmod +x a; sed -i s/1/2/ dir/in", ["a", "dir/in"]),
+        ("exec 3< a 4< dir/in; echo 1 >> /dev/fd/3; chmod +x /proc/self/fd/4", ["a", "dir/in"]),
         (
             f'{PYTHON} \'import os; os.truncate("a", 0); os.fchmod(os.open("dir/in", 0), 0o600)\'',
             ["a", "dir/in"],
@@ -38,6 +39,16 @@ def test_it_notes_what_a_command_changes(tmp_path, command, covered):
     subprocess.run([*seen.words, "/bin/sh", "-ec", command], cwd=work, check=True, capture_output=True)
     names = ["a", "dir/in", "dir/new", "made", "link", "other", "moved/in"]
     assert {name for name in names if seen.covering()(str(work / name))} == set(covered)
+
+
+def test_a_hard_link_counts_only_if_one_of_its_names_was_written(tmp_path):
+    work = tmp_path.resolve()
+    for name in ("written", "other"):
+        (work / name).touch()
+        (work / f"{name}-too").hardlink_to(work / name)
+    seen = witness([work], {}, tmp_path)
+    subprocess.run([*seen.words, "/bin/sh", "-c", "echo 1 >> written"], cwd=work, check=True)
+    assert [seen.covering()(str(work / name)) for name in ("written-too", "other-too")] == [True, False]
 
 
 def test_the_command_runs_as_it_would_without(tmp_path):
