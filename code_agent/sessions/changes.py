@@ -21,6 +21,7 @@ from code_agent.sessions.store import MemoryStore, Saved, Store
 from code_agent.workspace import delivery
 from code_agent.workspace.delivery import Stored
 from code_agent.workspace.record import ChangeLog, Record, key
+from code_agent.workspace.rewind import Verb
 from code_agent.workspace.turns import Turn
 
 _in_memory: "weakref.WeakKeyDictionary[MemoryStore, ChangeLog]" = weakref.WeakKeyDictionary()
@@ -68,7 +69,7 @@ class StoredChanges:
             elif record and content:
                 change = Stored(content.session_id, content.task_id)
                 _require_reachable(change, record.state == "backend")
-                paths = await delivery.replay(root, record, "undo")
+                paths = await _replay(root, record, "undo")
             else:
                 return []
             await self.note(change, root, paths, "undo")
@@ -92,7 +93,7 @@ class StoredChanges:
             _require_reachable(
                 change, any(each.role == "patch" and each.name == IN_BACKEND for each in patches), "redo"
             )
-            paths = await delivery.replay(root, record, "redo")
+            paths = await _replay(root, record, "redo")
             await self.note(change, root, paths, "redo")
             return paths
 
@@ -178,6 +179,16 @@ class StoredChanges:
             ):
                 found = session.id, patch
         return found
+
+
+async def _replay(root: Path, record: Record, verb: Verb) -> list[str]:
+    """No paths would say that no change was left."""
+    if paths := await delivery.replay(root, record, verb):
+        return paths
+    raise CodeAgentError(
+        f"No file was {verb}ne: all that this task changed has to stay as it is. The next {verb} goes on to "
+        "the next task."
+    )
 
 
 def _latest(records: list[Record], id: str | None, *, undone: bool) -> Record | None:

@@ -1,13 +1,13 @@
 """A task's own change, kept apart from what others do in its folder. It blocks, on the tracker's thread."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from code_agent.workspace.changes import Changes
 from code_agent.workspace.comparing import Secrets, compare
-from code_agent.workspace.disk import parents
+from code_agent.workspace.disk import FOLDER, parents
 from code_agent.workspace.merging import without
 from code_agent.workspace.objects import Entry, Status, Versions, same_content, same_file
 from code_agent.workspace.record import Change, Record, lost, named
@@ -33,6 +33,8 @@ class Ledger:
         """Where the patch of an ignored file starts, if a command changed it before a file tool named it."""
         self._finished: Versions = {}
         self._beyond_undo: set[bytes] = set()
+        self._denied_content: set[str] = set()
+        """That of the denied files which the task changed, so that it stays hidden under another name."""
 
     def step(
         self, paths: Sequence[Path] | None, scopes: Scopes | None, *options: str, thorough: bool = False
@@ -101,6 +103,8 @@ class Ledger:
             self._changes.pop(path, None)
         else:
             self._changes[path] = change
+            if change.before and _has_content(change.before) and self._is_denied(path):
+                self._denied_content.add(change.before.oid)
 
     def _restate(self, path: bytes, old: Entry | None, new: Entry | None) -> None:
         """Note more about a file that is as it was, such as its content once a file tool names it."""
@@ -138,21 +142,13 @@ class Ledger:
     def _compare(self, pairs: Pairs, *options: str) -> Changes:
         old = {path: pair[0] for path, pair in pairs.items()}
         new = {path: pair[1] for path, pair in pairs.items()}
-        denied = self._denied_content() if pairs else ()
+        denied = self._denied_content
 
         def is_denied(path: bytes) -> bool:
             return self._is_denied(path) or ((entry := new[path]) is not None and entry.oid in denied)
 
         snapshot = self._snapshot
         return compare(snapshot.git, snapshot.objects, old, new, Secrets(is_denied, self._keys), *options)
-
-    def _denied_content(self) -> Collection[str]:
-        """That of the denied files which the task changed, so that it stays hidden under another name."""
-        versions = ((path, change.before) for path, change in self._changes.items())
-        read = (
-            (path, it) for path, it in versions if it and it.status and it.is_read and not path.endswith(b"/")
-        )
-        return {it.oid for path, it in read if Status.unpack(it.status).size and self._is_denied(path)}
 
     def _is_denied(self, path: bytes) -> bool:
         return self._unreadable(self._root / os.fsdecode(path))
@@ -165,6 +161,10 @@ def _is_same(one: Entry | None, other: Entry | None) -> bool:
     return len(permissions) < 2 and (
         same_content(one, other) or (one.mode == other.mode and same_file(one, other))
     )
+
+
+def _has_content(it: Entry) -> bool:
+    return bool(it.mode != FOLDER and it.is_read and it.status and Status.unpack(it.status).size)
 
 
 def _is_worth_naming(path: bytes) -> bool:

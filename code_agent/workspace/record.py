@@ -131,6 +131,8 @@ class Record:
         else:
             for folder in (self._log.folder.parent, self._log.folder, self._log.folder / "sessions"):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
+            # The store may lie in a repository, and a record holds secret files.
+            (self._log.folder / ".gitignore").write_text("*\n")
             _append(self._log.folder / "sessions" / self.session, f"{self._workspace.name}\n")
             (new / "objects").mkdir(parents=True)
             try:

@@ -5,7 +5,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -27,6 +27,7 @@ _SUSPECT_BYTES = 1 << 20
 
 class Outcome(NamedTuple):
     paths: list[bytes]
+    """The files, or the folders of a change that has no files."""
     left: list[bytes]
     """The files that stay as they are, though the task changed them."""
 
@@ -41,7 +42,7 @@ def rewind(root: Path, record: Record, content: Content, verb: Verb) -> Outcome:
         changes = {path: Change(it.after, it.before, it.ignored) for path, it in changes.items()}
     plan = _Plan(Disk(root), record, changes, verb, cut_off=verb == "undo" and not content.ended)
     plan.carry_out()
-    return Outcome(sorted(plan.files), sorted(plan.left))
+    return Outcome(sorted(plan.files if plan.files or plan.left else changes), sorted(plan.left))
 
 
 class _Plan:
@@ -74,7 +75,8 @@ class _Plan:
     def _sort_out(self, cut_off: bool) -> None:
         sources = set(self._carried.values())
         for path, change in list(self.files.items()):
-            if not (path in sources or self._holds(path, change.after)):
+            vacant = change.ignored and path in self._carried and not self._seen[path]
+            if not (path in sources or vacant or self._holds(path, change.after)):
                 if path not in self._carried and self._holds(path, change.before):
                     self._done.add(path)
                 elif not (cut_off and self._merge(path, change)):
@@ -85,8 +87,11 @@ class _Plan:
                         f"Nothing was undone: there is no copy of {display(path)} from before the task, "
                         f"since a file of over {sizes.MAX_FILE_BYTES >> 20} MB gets none."
                     )
-                self._leave(path)
-            elif change.ignored and self._seen[path] and not os.access(self._parent(path), os.W_OK):
+                if path in sources:  # it was moved over this file, and moves back all the same
+                    self.files[path] = change._replace(before=None)
+                else:
+                    self._leave(path)
+            elif change.ignored and self._seen[path] and not self._can_take(path):
                 self._give_way(path)
 
     def _merge(self, path: bytes, change: Change) -> bool:
@@ -165,8 +170,9 @@ class _Plan:
         except PermissionError:
             return None
 
-    def _parent(self, path: bytes) -> bytes:
-        return os.path.dirname(self._disk.root + path)
+    def _can_take(self, path: bytes) -> bool:
+        folder = os.path.dirname(self._disk.root + path)
+        return os.access(folder, os.W_OK) or os.stat(folder).st_uid == os.geteuid()
 
     def _holds(self, path: bytes, entry: Entry | None) -> bool:
         status = self._seen[path]
@@ -196,13 +202,37 @@ class _Plan:
             if edited := {path for path in leaving if _stamp(again.file(path)) != _stamp(self._seen[path])}:
                 raise conflict(edited, f"{self._verb}ne")
 
-        if leaving or coming:
-            with tempfile.TemporaryDirectory(dir=processes.temp_root()) as private:
-                (draft := Path(private, "draft")).mkdir()
-                swap(root, draft, self._verb, leaving, coming, prepare)
-        for path in coming & self._carried.keys():
-            self._dress(self._disk.root + path, self.files[path].before, self._carried[path])
-        self._settle_folders(Disk(root))
+        with self._writable_folders():
+            if leaving or coming:
+                with tempfile.TemporaryDirectory(dir=processes.temp_root()) as private:
+                    (draft := Path(private, "draft")).mkdir()
+                    swap(root, draft, self._verb, leaving, coming, prepare)
+            for path in coming & self._carried.keys():
+                self._dress(self._disk.root + path, self.files[path].before, self._carried[path])
+            self._settle_folders(Disk(root))
+        disk = Disk(root)
+        for path, change in sorted(self._folders.items(), reverse=True):
+            with suppress(OSError):
+                if change.before and change.before.status and disk.is_folder(path[:-1]):
+                    _own(disk.root + path[:-1], Status.unpack(change.before.status))
+
+    @contextmanager
+    def _writable_folders(self) -> Iterator[None]:
+        """Tasks leave read-only folders, as Go's module cache is, and edit the files in them."""
+        above = {folder for path in (*self.files, *self._folders) for folder in parents(path.rstrip(b"/"))}
+        with ExitStack() as afterwards:
+            for folder in above:
+                with suppress(OSError):
+                    status = self._disk.lstat(folder)
+                    if status and stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWUSR:
+                        os.chmod(self._disk.root + folder, status.st_mode | stat.S_IWUSR)
+                        afterwards.callback(self._lock_again, folder, status.st_mode)
+            yield
+
+    def _lock_again(self, folder: bytes, mode: int) -> None:
+        with suppress(OSError):
+            if Disk(Path(os.fsdecode(self._disk.root))).is_folder(folder):
+                os.chmod(self._disk.root + folder, mode)
 
     def _keep(self, path: bytes) -> None:
         """Nothing leaves the folder before the record has it."""
@@ -255,10 +285,6 @@ class _Plan:
                 with suppress(OSError):
                     if made.is_folder(path[:-1].rpartition(b"/")[0]) and not made.lstat(path[:-1]):
                         os.mkdir(disk.root + path[:-1], 0o700)
-        for path, change in sorted(self._folders.items(), reverse=True):
-            with suppress(OSError):
-                if change.before and change.before.status and made.is_folder(path[:-1]):
-                    _own(disk.root + path[:-1], Status.unpack(change.before.status))
 
 
 def _stamp(status: os.stat_result | None) -> tuple[int, int, int] | None:

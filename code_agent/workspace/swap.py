@@ -1,5 +1,6 @@
 """Puts drafts in the place of a folder's files by renaming: all or none, even if this program is killed."""
 
+import errno
 import os
 import shlex
 import shutil
@@ -69,7 +70,7 @@ class _Moves:
         done: list[tuple[bytes | None, bytes]] = []
 
         def move(source: bytes, target: bytes) -> None:
-            shutil.move(os.fsdecode(source), os.fsdecode(target))
+            _move(source, target)
             done.append((source, target))
 
         try:
@@ -88,7 +89,7 @@ class _Moves:
                     if source is None:
                         os.rmdir(target)
                     elif not os.path.lexists(source):
-                        shutil.move(os.fsdecode(target), os.fsdecode(source))
+                        _move(target, source)
             if any(self.backup.iterdir()):
                 raise OSError(f"{error}. Files that could not be put back are in {self.backup}") from error
             raise
@@ -105,6 +106,16 @@ class _Moves:
 
     def _kept(self, number: int) -> bytes:
         return b"%s/%d" % (self.backup, number)
+
+
+def _move(source: bytes, target: bytes) -> None:
+    """`shutil.move` alone makes a copy after any error, and leaves it there if the source cannot go."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(os.fsdecode(source), os.fsdecode(target))
 
 
 def _word(path: bytes | Path) -> str:

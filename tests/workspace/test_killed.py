@@ -13,7 +13,7 @@ PROGRAM = """
 import asyncio, os, shutil, signal, sys
 from pathlib import Path
 from code_agent import processes
-from code_agent.workspace import undo
+from code_agent.workspace import swap, undo
 
 verb, root, patch = sys.argv[1:]
 for line in sys.stdin:
@@ -31,7 +31,7 @@ for line in sys.stdin:
                 return call(*args, **options)
             return wrapped
 
-        shutil.move, shutil.rmtree = dying(shutil.move), dying(shutil.rmtree)
+        swap._move, shutil.rmtree = dying(swap._move), dying(shutil.rmtree)
         asyncio.run(getattr(undo, verb)(Path(root), Path(patch).read_bytes()))
         print(0, processes.temp_root(), flush=True)
         os._exit(0)

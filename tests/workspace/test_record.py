@@ -129,3 +129,21 @@ async def test_format_1_opens(folder, tmp_path):
     assert await replay(folder.path, record, "undo") == [".env", "app.py", "new"]
     assert folder.tree() == {".env": ("file", b"MODE=dev\n"), "app.py": ("file", b"x = 1\n")}
     assert (folder / ".env").stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_file_that_was_moved_over_one_with_no_copy_moves_back(folder, work, monkeypatch):
+    monkeypatch.setattr(sizes, "MAX_IGNORED_FILE_BYTES", 0)
+    folder.write({".gitignore": "*.db\n", "new.db": "new\n", "old.db": "old\n"})
+    changes, record = await work(lambda: (folder / "new.db").rename(folder / "old.db"))
+    assert changes.unrestorable == ["old.db"]
+    for verb, name in (("undo", "new.db"), ("redo", "old.db"), ("undo", "new.db")):
+        await replay(folder.path, record, verb)
+        assert {path.name: path.read_text() for path in folder.path.glob("*.db")} == {name: "new\n"}
+
+
+async def test_a_record_in_a_repository_is_not_committed(folder, work):
+    folder.write({".gitignore": ".env\n", ".env": "1\n"})
+    _, record = await work(lambda: folder.remove(".env"))
+    around = folder.sub("..").commit()
+    assert record.path.is_relative_to(around.path.resolve())
+    assert around.git("ls-files") == b"work/.gitignore\n"

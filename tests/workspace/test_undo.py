@@ -1,10 +1,10 @@
 import os
-import shutil
 import subprocess
 
 import pytest
 
 from code_agent.errors import ConfigError, ConflictError, TaskError
+from code_agent.workspace import swap
 from code_agent.workspace.undo import undo
 
 LONG = "".join(f"line {number}\n" for number in range(30))
@@ -63,14 +63,14 @@ async def test_undo_does_not_write_through_a_later_symlink(folder, home, patch):
 
 @pytest.mark.parametrize("failing", range(8))
 async def test_a_failure_halfway_puts_everything_back(folder, patch, monkeypatch, failing):
-    before, moves, move = folder.tree(), iter(range(100)), shutil.move
+    before, moves, move = folder.tree(), iter(range(100)), swap._move
 
     def flaky(source, target):
         if next(moves) == failing:
             raise OSError("No space left on device")
         move(source, target)
 
-    monkeypatch.setattr(shutil, "move", flaky)
+    monkeypatch.setattr(swap, "_move", flaky)
     with pytest.raises(TaskError, match="No space left"):
         await undo(folder.path, patch)
     assert folder.tree() == before
@@ -78,14 +78,14 @@ async def test_a_failure_halfway_puts_everything_back(folder, patch, monkeypatch
 
 
 async def test_files_that_cannot_be_put_back_are_kept_and_named(folder, patch, monkeypatch):
-    before, moves, move = folder.tree(), iter(range(100)), shutil.move
+    before, moves, move = folder.tree(), iter(range(100)), swap._move
 
     def failing(source, target):
         if next(moves) > 5:
             raise OSError("Input/output error")
         move(source, target)
 
-    monkeypatch.setattr(shutil, "move", failing)
+    monkeypatch.setattr(swap, "_move", failing)
     with pytest.raises(TaskError, match=r"Input/output error.*\.code-agent-undo-\w+/backup"):
         await undo(folder.path, patch)
     subprocess.run(["sh", *folder.path.glob(".code-agent-undo-*/put-back.sh")], check=True)
