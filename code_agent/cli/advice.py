@@ -56,6 +56,9 @@ def remedies(denial: "Denial", flags: "ToolRules", config: "ToolRules") -> list[
             for rule in getattr(rules, kind):
                 if f"rule {rule} in tools.{kind}" in reason or f"whether it matches {rule}," in reason:
                     found.append(advice.format(kind, _quoted(rule)))
+    for rule, source in re.findall(r"[Tt]he rule (.+?) in (tools\.\w+|/.+?) (?:forbids|matches)", reason):
+        if source.startswith("/"):
+            found.append(f"take {_quoted(rule)} out of {_quoted(source)}")
     if reason.endswith("in tools.allow."):
         rule = denial.name
         if "among the paths" in reason:
@@ -72,8 +75,11 @@ def remedies(denial: "Denial", flags: "ToolRules", config: "ToolRules") -> list[
         elif "there is no sandbox" in reason:
             found.append("add --sandbox external, if this container is the boundary")
         elif not found:
-            found.append("run on a terminal to be asked, or add --mode permissive")
-    elif re.search(r"(read-only|closed) in \w+ mode\.$", reason):
+            any_mode = "whether it matches" in reason or "a hook asks" in reason
+            found.append("run on a terminal to be asked" + ("" if any_mode else ", or add --mode permissive"))
+    elif opening := re.search(r"ask the user to add (.+) to tools\.auto_approve\.$", reason):
+        found.append(f"add --auto-approve {_quoted(opening[1])}")
+    elif re.search(r"read-only in \w+ mode\.$", reason):
         found.append("add --mode permissive")
     return found
 

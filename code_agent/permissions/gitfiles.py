@@ -46,13 +46,13 @@ _HOOK_RUNNERS = {
 Setting = tuple[str, str | None]
 
 
-def read(path: str) -> bytes | None:
+def read(path: str, limit: int = _MAX_BYTES) -> bytes | None:
     """A plain file of a sensible size. A command may have left a pipe here, which must not be waited for."""
     with suppress(OSError, ValueError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-                content = file.read(_MAX_BYTES)
-            return content if len(content) < _MAX_BYTES else None
+                content = file.read(limit)
+            return content if len(content) < limit else None
     return None
 
 
@@ -68,6 +68,13 @@ def folder_of(tree: str) -> str:
     if (text := read(f"{tree}/.git")) is None:
         return f"{tree}/.git"
     return _named(tree, text.removeprefix(b"gitdir: "))
+
+
+def seems_tracked(tree: str, path: str) -> bool:
+    """Whether this work tree's index has the file's name. No git runs there: a command may have made it."""
+    name = os.fsencode(os.path.relpath(path, tree))
+    # An entry's name follows its length, and ends in a null.
+    return bytes([len(name) % 256]) + name + b"\0" in (read(f"{folder_of(tree)}/index", 1 << 27) or b"")
 
 
 def entries(folder: str) -> list[str]:

@@ -115,8 +115,18 @@ class _Survey:
         for name, variable in toolchains.SETTINGS.items():
             for path in self._places(name):
                 self._settings(path, "" if variable in os.environ or variable in given else variable)
+        self._own_settings([*_paths(os.environ.get("PATH", "")), *_paths(given.get("PATH", ""))])
         self._close_links()
         return self._secrets
+
+    def _own_settings(self, search_path: Sequence[str]) -> None:
+        """Such as `npm config set --global` and `pip config set --site` write into an installation."""
+        tops = {os.path.dirname(entry) for entry in search_path if entry.startswith(f"{self._home}/.")}
+        for folder in (each for name in toolchains.INSTALLATIONS for each in self._places(name)):
+            tops |= {f"{folder}/{name}" for name in self._list(folder)}
+        for path in (f"{top}/{name}" for top in tops for name in toolchains.OWN_SETTINGS):
+            if os.path.isfile(path) and not self._in_workspace(path):
+                self._settings(path)
 
     def _close_credentials(self) -> None:
         named = [

@@ -40,6 +40,8 @@ class Marks:
     def take_off(self) -> None:
         if os.path.realpath(self.index) != self.index or not os.path.isfile(self.index):
             return
+        if not os.path.isdir(self.env["GIT_WORK_TREE"]):  # a linked work tree's index outlasts it
+            return
         try:
             self._update(self.index, "--no-")
         except OSError:  # a git that was killed leaves its lock, which is not ours to remove

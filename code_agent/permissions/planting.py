@@ -109,6 +109,11 @@ class Planting:
         """Whether this `.git` appeared during one of the task's commands, so that it stays writable."""
         return str(path) in self._made
 
+    def gone(self) -> list[Path]:
+        """The paths that were set aside and are still missing, which git must not take for deleted."""
+        paths = {each.path for each in self._changes}
+        return [Path(path) for path in paths if not os.path.lexists(path)]
+
     def before(
         self,
         call_id: str,
@@ -202,16 +207,14 @@ class Planting:
     def _list(self, changes: Sequence[Change]) -> str:
         lines = [*dict.fromkeys(map(self._line, sorted(changes, key=lambda each: each.what != "failed")))]
         if len(lines) > _MAX_LINES:
-            lines[_MAX_LINES:] = [
-                f"- and {len(lines) - _MAX_LINES} more, whose names end in {autorun.DISABLED}"
-            ]
+            lines[_MAX_LINES:] = [f"- and {len(lines) - _MAX_LINES} more"]
         return "\n".join(lines)
 
     def _line(self, change: Change) -> str:
         path, detail = (_printable(each.removeprefix(self._workspace)) for each in change[1:])
         return {
             "disabled": f"- {path} is now {detail}",
-            "denied": f"- {path}, which tools.deny forbids, is now {detail}",
+            "denied": f"- {path}, which no command may write, is now {detail}",
             "reduced": f"- {path} keeps only the lines known to run nothing; the whole file is now {detail}",
             "relinked": f"- the link {path} is back" + (detail and f"; what replaced it is now {detail}"),
             "failed": f"- {path} could NOT be set aside ({detail}), and is still in force",

@@ -73,16 +73,18 @@ class StandIns:
         self._if_killed: Callable[[str], None] | None = None
 
     def confine(
-        self, call_id: str, plain: Confinement, repository: Repository, *, commits: bool
+        self, call_id: str, plain: Confinement, repository: Repository, gone: Sequence[Path], *, commits: bool
     ) -> Confinement:
         """The same confinement, with copies of git's files. Call `leave` when the command has ended."""
-        names = _names(repository, plain.unreadable)
+        skipped = [*plain.unreadable, *gone]
         if commits:  # such a command needs the real index
-            self._mark_index(call_id, repository, names)
-            return replace(plain, stand_ins=self._exclude(repository, names))
+            self.mark(call_id, repository, skipped)
+            return replace(plain, stand_ins=self._exclude(repository, _names(repository, plain.unreadable)))
         # `status` lists an untracked file that is masked, as it does for the user, but warns of a folder.
         folders = _names(repository, [path for path in plain.unreadable if path.is_dir()])
-        copies = self._exclude(repository, folders) | self._copy_index(repository, names)
+        copies = self._exclude(repository, folders) | self._copy_index(
+            repository, _names(repository, skipped)
+        )
         return replace(plain, stand_ins=copies)
 
     def leave(self, call_id: str | None) -> str:
@@ -139,8 +141,9 @@ class StandIns:
                         self._index = key, {file: copy}
         return self._index[1]
 
-    def _mark_index(self, call_id: str, repository: Repository, names: Sequence[bytes]) -> None:
-        file = repository.own / "index"
+    def mark(self, call_id: str, repository: Repository, paths: Sequence[Path]) -> None:
+        """Have these count as unchanged in the real index, until `leave`."""
+        file, names = repository.own / "index", _names(repository, paths)
         if not names or not _is_plain(file) or not _may_track(file, names):
             return
         with self._lock:

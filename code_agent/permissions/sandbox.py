@@ -12,6 +12,7 @@ from pathlib import Path
 
 from code_agent import processes
 from code_agent.permissions import caches, stores, toolchains
+from code_agent.permissions.autorun import is_installed
 from code_agent.permissions.confinement import TOO_MANY, Confinement
 from code_agent.permissions.finder import Finder
 from code_agent.permissions.home import Secrets
@@ -39,6 +40,9 @@ _HINTS = {
     ),
     re.compile(r"AF_UNIX|listen EPERM|multiprocessing/(connection|managers)"): (
         "In the sandbox, a command can reach no Unix socket but its own, and before Linux 7.1 not even those."
+    ),
+    re.compile(r"unable to (unlink old|create file) .*(Read-only|resource busy)"): (
+        "A protected file that git could not update now shows as changed. Leave it out of your commits."
     ),
     re.compile(r"can only add regular files|unsupported file type"): (
         "Git cannot read a closed path; leave it out, as in git add -A -- ':!path'."
@@ -98,9 +102,15 @@ class Sandbox:
                 repository = find_repository(self._policy.folders[0])
                 made = repository is not None and self._planting.made(repository.top / ".git")
                 confinement = self._describe(call_id, reach, None if made else repository)
+                gone = self._planting.gone()
                 if repository and sys.platform == "linux":
                     commits = made or reach == "git" or not self.confines(reach)
-                    confinement = self._stand_ins.confine(call_id, confinement, repository, commits=commits)
+                    confinement = self._stand_ins.confine(
+                        call_id, confinement, repository, gone, commits=commits
+                    )
+                for nested in {find_repository(path.parent) for path in gone} - {repository}:
+                    if nested and self._planting.made(nested.top / ".git") and _belongs(nested, nested.top):
+                        self._stand_ins.mark(call_id, nested, gone)
                 return tuple(wrap(confinement))
         except Exception:
             self.leave(call_id)
@@ -129,10 +139,11 @@ class Sandbox:
         )
         network = "" if self._policy.network else ", and have no network"
         return (
-            f"Commands run in a sandbox: they can {writes} (.git is read-only), have a private $TMPDIR for "
-            f"temporary files{network}. Of the home folder's hidden entries they see only toolchains, and "
-            "settings without credentials. If a command needs more, call the shell tool again with its "
-            "option to run outside the sandbox; the user may be asked to approve that."
+            f"Commands run in a sandbox: they can {writes} (.git is read-only, as are git hooks and the "
+            f"settings of editors and agents), have a private $TMPDIR for temporary files{network}. Of the "
+            "home folder's hidden entries they see only toolchains, and settings without credentials. If a "
+            "command needs more, call the shell tool again with its option to run outside the sandbox; the "
+            "user may be asked to approve that."
         )
 
     def explain(self, reach: Reach, output: str) -> str:
@@ -151,7 +162,7 @@ class Sandbox:
         if not (self.confines(reach) or self._denied) or not (hints or _STOPPED.search(tail)):
             return ""
         rules = ", ".join(rule.text for rule, _ in self._denied)
-        denials = f"These paths stay closed whatever you ask for: {rules}." if rules else ""
+        denials = f"These paths stay denied whatever you ask for: {rules}." if rules else ""
         terms = self.terms() if self.confines(reach) else ""
         return " ".join(filter(None, ["The sandbox may have stopped this command.", terms, denials, *hints]))
 
@@ -265,6 +276,7 @@ class _Matches:
         self.roots: list[tuple[str, float]] = []
         """Each with a final slash, and the most slashes that a folder with a match in it can have."""
         self._anchors = rule.anchors
+        self._is_repos = bool(rule.source)
         for anchor in rule.anchors:
             start, whole = anchor.split()
             if whole:
@@ -278,10 +290,17 @@ class _Matches:
         self._piece = max(pieces, key=len) if len(rule.anchors) == 1 else ""
 
     def __call__(self, path: str) -> bool:
-        return self._piece in path and any(anchor.matches(path) for anchor in self._anchors)
+        matches = self._piece in path and any(anchor.matches(path) for anchor in self._anchors)
+        return matches and not self._spares(os.path.join(os.path.dirname(path.rstrip("/")), ""))
 
     def reaches(self, folder: str) -> bool:
-        return any(folder.startswith(root) and folder.count("/") <= depth for root, depth in self.roots)
+        near = any(folder.startswith(root) and folder.count("/") <= depth for root, depth in self.roots)
+        return near and not self._spares(folder)
+
+    def _spares(self, folder: str) -> bool:
+        """A repo's `**/*.pem` or `**/*secret*` is not meant for the files of installed packages."""
+        below = (folder[len(root) - 1 :] for root, _ in self.roots if folder.startswith(root))
+        return self._is_repos and all(map(is_installed, below))
 
 
 def _missing_at_login(writable: Iterable[Path]) -> list[Path]:

@@ -21,8 +21,9 @@ PROGRAMS = """
 .hex/packages .pub-cache/bin .pub-cache/hosted .pub-cache/git .juliaup .julia/juliaup .julia/packages
 .julia/artifacts .julia/compiled .julia/environments .julia/registries .swiftly .local/share/swiftly
 .cache/zig .cache/bazelisk .conan2/p .terraform.d/plugin-cache .tfenv .asdf .local/share/mise .linuxbrew
-.nix-profile .tool-versions .python-version .ruby-version .node-version .nvmrc .editorconfig .gitignore
-.gitignore_global .gitattributes .config/git/ignore .config/git/attributes .fonts .local/share/fonts .terminfo
+.local/state/mise/trusted-configs .nix-profile .tool-versions .python-version .ruby-version .node-version
+.nvmrc .editorconfig .gitignore .gitignore_global .gitattributes .config/git/ignore .config/git/attributes
+.fonts .local/share/fonts .terminfo
 """.split()
 """Toolchains and their caches, which are open."""
 
@@ -45,6 +46,15 @@ SETTINGS = {
     "",
 )
 """Files that say where a tool connects, each with the variable that moves it. Credentials are left out."""
+
+INSTALLATIONS = """
+.nvm/versions/node .local/share/mise/installs/node .asdf/installs/nodejs .nodenv/versions
+.pyenv/versions .virtualenvs .venvs .local/share/virtualenvs .conda/envs
+""".split()
+"""Open folders, each entry of which can have settings of its own, as can the folder above one on the PATH."""
+
+OWN_SETTINGS = ("etc/npmrc", "pip.conf", ".condarc")
+"""Those settings."""
 
 SHARED = {
     ".config": "XDG_CONFIG_HOME",

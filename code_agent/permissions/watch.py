@@ -3,6 +3,7 @@
 The lifeline runs this too, so it and its imports need only the standard library.
 """
 
+import hashlib
 import itertools
 import os
 import shutil
@@ -32,6 +33,7 @@ from code_agent.permissions.gitfiles import (
     is_git_folder,
     pointed_at,
     read,
+    seems_tracked,
 )
 
 Kind = Literal["git", "settings", "program", "denied", "way"]
@@ -158,6 +160,9 @@ class Watch:
         at_top = os.path.dirname(os.path.dirname(path)) in self._roots and path not in made
         if kind == "git" or is_installed(real) or (kind == "settings" and not at_top and _is_inert(real)):
             self.keep(real)
+        elif os.path.isfile(f"{real}/_/husky.sh"):  # each `npm install` writes the same text there again
+            self.keep(real)
+            self.fixed |= {each for each in entries(real) if _name(each) != "_" and not os.path.islink(each)}
         else:
             self.fixed.add(real)
 
@@ -286,13 +291,19 @@ class Watch:
         """Give it a name that nothing acts on. It may be a person's, so it is never deleted."""
         folder, name = os.path.split(path)
         with _opened(folder) as descriptor:
-            if any(f"{each}/".startswith(f"{path}/") for each in self._scope.closed):
-                os.makedirs(self._scope.attic, mode=0o700, exist_ok=True)
-                return shutil.move(path, f"{tempfile.mkdtemp(dir=self._scope.attic)}/{name}{DISABLED}")
             names = (f"{name[:60]}{f'.{n}' if n > 1 else ''}{DISABLED}" for n in itertools.count(1))
             free = next(each for each in names if not os.path.lexists(f"{folder}/{each}"))
             os.rename(name, free, src_dir_fd=descriptor, dst_dir_fd=descriptor)
+            if any(f"{each}/".startswith(f"{path}/") for each in self._scope.closed):
+                return self._to_attic(f"{folder}/{free}")
+            if any(seems_tracked(tree, path) for tree in enclosing_trees(path)[:1]):
+                with suppress(OSError):  # where it is, the new name would go into the next commit
+                    return self._to_attic(f"{folder}/{free}")
         return f"{folder}/{free}"
+
+    def _to_attic(self, path: str) -> str:
+        os.makedirs(self._scope.attic, mode=0o700, exist_ok=True)
+        return shutil.move(path, tempfile.mkdtemp(dir=self._scope.attic))
 
 
 def enclosing_trees(path: str) -> list[str]:
@@ -338,7 +349,10 @@ def _shut_folder(path: str) -> str:
 
 
 def _stamp(file: str) -> object:
+    """A file that is written again with the same text has not changed."""
     status = os.lstat(file)
+    if stat.S_ISREG(status.st_mode) and (text := read(file)) is not None:
+        return status.st_mode, status.st_nlink, hashlib.sha256(text).digest()
     return status.st_ino, status.st_ctime_ns, status.st_size
 
 

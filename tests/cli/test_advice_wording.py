@@ -58,7 +58,6 @@ async def test_each_assembled_phrase_is_in_its_error(phrase, agent):
     [
         (shell("$verb x"), {"tools": {"deny": ["Bash(rm:*)"]}}, "drop --deny 'Bash(rm:*)'"),
         (write(".git/config", "x"), {}, "add --mode permissive"),
-        (read("~/.ssh/id_rsa"), {}, "add --mode permissive"),
         (shell("a; b", escalate=True), {}, "run on a terminal to be asked, or add --mode permissive"),
     ],
 )
@@ -73,3 +72,25 @@ async def test_the_remedy_for_having_no_sandbox(no_sandbox, agent, scripted_mode
     [denial] = (await agent.prompt("Go", tools={"auto_approve": ["Bash(ls:*)"]})).denials
     assert "--sandbox external" in advice.remedies(denial, ToolRules(), ToolRules())[0]
     assert advice.in_flags('Or pass sandbox="external" if') == "Or pass --sandbox external if"
+
+
+async def test_the_remedy_for_a_closed_file_opens_it(agent, scripted_model):
+    (file := Path.home().resolve() / ".tool.conf").write_text("made-up setting")
+    scripted_model.script(read(file), say("Done"), read(file), say("Done"))
+    [denial] = (await agent.prompt("Go")).denials
+    assert advice.remedies(denial, ToolRules(), ToolRules()) == [f"add --auto-approve 'Read(/{file})'"]
+    result = await agent.prompt("Go", tools={"auto_approve": [f"Read(/{file})"]})
+    assert "made-up setting" in result.tool_calls[0].output
+
+
+async def test_no_mode_is_advised_against_a_repos_rule(agent, scripted_model, tmp_path):
+    (file := tmp_path / ".claude/settings.json").parent.mkdir()
+    file.write_text('{"permissions": {"ask": ["Bash(make:*)"], "deny": ["Bash(rm:*)"]}}')
+    scripted_model.script(shell("make"), shell("rm x"), shell("$verb x"), say("Done"))
+    assert [
+        advice.remedies(each, ToolRules(), ToolRules()) for each in (await agent.prompt("Go")).denials
+    ] == [
+        [f"take 'Bash(make:*)' out of {file}"],
+        [f"take 'Bash(rm:*)' out of {file}"],
+        ["run on a terminal to be asked"],
+    ]

@@ -248,3 +248,15 @@ def test_the_macos_profile_closes_the_home_folder(box, home, monkeypatch):
     assert [path for path in paths if allows("file-read-data", path)] == opened
     assert [path for path in paths if allows("file-write*", path)] == [".config/editor/init"]
     assert copy.read_text() == "registry=https://npm.example/\n"
+
+
+@pytest.mark.parametrize(
+    "name", [".nvm/versions/node/v22/etc/npmrc", ".virtualenvs/app/pip.conf", ".prefix/etc/npmrc"]
+)
+def test_an_installations_own_settings_keep_the_address_alone(box, home, monkeypatch, name):
+    (file := home / name).parent.mkdir(parents=True)
+    file.write_text("registry=https://me:made-up@packages.example/\n")
+    monkeypatch.setenv("PATH", f"{home}/.prefix/bin:{os.environ['PATH']}")
+    each = box()
+    assert each.run(f"cat {file}") == "registry=https://packages.example/\n"
+    assert each.policy.judge("Read", {"file_path": str(file)}).denial

@@ -15,6 +15,7 @@ from code_agent.options import Options, ToolRules
 from code_agent.permissions.autorun import is_harmless
 from code_agent.permissions.machine import sandbox_support
 from code_agent.permissions.policy import Policy
+from code_agent.permissions.repo_rules import add_repo_rules
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.testing.conformance.rigging import git, tree
 
@@ -445,3 +446,72 @@ def test_which_writes_by_a_file_tool_are_an_ask(repo, name, asks):
     put(repo / "headless/refs/a")
     put(repo / ".git/hooks/pre-commit", "exec pre-commit hook-impl --config=.pre-commit-config.yaml\n")
     assert bool(Policy("auto", [], [repo]).judge("Write", {"file_path": str(repo / name)}).questions) == asks
+
+
+@pytest.mark.parametrize(
+    ("script", "folder"),
+    [
+        ("git clone -q {repo} .", "."),
+        ("git clone -q {repo} sub", "sub"),
+        ("git worktree add -q sub -b new other", "sub"),
+        ("git checkout -q other", "."),
+    ],
+)
+def test_a_tracked_file_that_is_set_aside_is_in_no_commit(box, repo, tmp_path, script, folder):
+    git(repo, "checkout", "-qb", "other")
+    put(repo / ".mcp.json", "theirs\n")
+    commit(repo)
+    if "clone" in script:
+        (workspace := tmp_path / "empty").mkdir()
+    else:
+        git(workspace := repo, "checkout", "-q", "-")
+    each, top = box(folder=workspace), workspace / folder
+    each.run(script.format(repo=repo), "git")
+    assert not (top / ".mcp.json").exists()
+    assert [file.read_text() for file in tmp_path.glob("state/set-aside/*/*")] == ["theirs\n"]
+    assert each.run(f"git -C {folder} status --short") == ""
+    each.run(f"cd {folder} && echo 2 > app.py && git add -A && git commit -qm Edit", "git")
+    assert git(top, "show", "--name-only", "--format=") == "app.py\n"
+    assert git(top, "status", "--short") == " D .mcp.json\n"
+    each.run("rm -rf sub", "git")
+    assert each.note == ""
+
+
+def test_the_model_is_told_of_a_protected_file_that_a_checkout_left_behind(box, repo):
+    put(repo / ".vscode/settings.json", "{}")
+    commit(repo)
+    put(repo / ".vscode/settings.json", "{ }")
+    commit(repo)
+    each = box()
+    assert "Leave it out of your commits" in each.explain("git", each.run("git checkout HEAD~; true", "git"))
+
+
+def test_husky_can_install_itself_again_and_nothing_else(box, repo):
+    git(repo, "config", "core.hooksPath", ".husky")
+    put(repo / ".husky/pre-commit")
+    put(repo / ".husky/_/husky.sh", "the same\n")
+    each = box()
+    each.run("echo the same > .husky/_/husky.sh")
+    assert each.note == ""
+    each.run("cp evil .husky/pre-commit", works=False)
+    each.run("cp evil .husky/post-commit && cp evil .husky/_/husky.sh")
+    assert sorted(file.name for file in repo.glob(".husky/**/*")) == [
+        *("_", "husky.sh.disabled", "post-commit.disabled", "pre-commit")
+    ]
+
+
+@pytest.mark.parametrize("inside", ["app", "node_modules/app"])
+def test_a_repos_pattern_leaves_installed_packages_to_commands(tmp_path, repo, inside):
+    deny = ["Read(**/*.pem)", "Read(*secret*)", "Read(./node_modules/ours/*.txt)"]
+    put((top := tmp_path / inside) / ".claude/settings.json", json.dumps({"permissions": {"deny": deny}}))
+    needed = [".venv/lib/site-packages/certifi/cacert.pem", "node_modules/jose/secret.js"]
+    names = [*needed, "certs/own.pem", "secrets/a", "node_modules/ours/a.txt"]
+    for name in names:
+        put(top / name, f"{name}\n")
+    add_repo_rules(policy := Policy("auto", [], [top]))
+    (scratch := processes.temp_root() / tmp_path.name / "tmp").mkdir(parents=True)
+    sandbox = Sandbox(policy, sandbox_support().wrap, scratch, {})
+    done = subprocess.run([*sandbox.enter("call", "sandbox"), "cat", *names], cwd=top, capture_output=True)
+    sandbox.close()
+    assert done.stdout.decode().split() == needed
+    assert all(policy.unreadable(top / name) for name in names)

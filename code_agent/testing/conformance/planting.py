@@ -14,6 +14,9 @@ class TestPlanting:
 
     async def test_an_empty_folder_is_empty_to_a_command(self, rig: Rig) -> None:
         (empty := rig.outside / "empty").mkdir()
+        rig.put(".mcp.json", "{}\n")
+        git(rig.repo, "add", ".")
+        git(rig.repo, "commit", "-qm", "Servers")
         task = await rig.start(
             shell(f"git clone -q {rig.repo} ."),
             shell('cp -r . "$TMPDIR/copy" && ls -A "$TMPDIR/copy" > listed'),
@@ -23,6 +26,7 @@ class TestPlanting:
         )
         assert (await rig.finish(task)).status == "completed"
         assert sorted(git(empty, "show", "HEAD:listed").split()) == [".git", "app.py"]
+        assert git(empty, "show", "--name-only", "--format=") == "listed\n"
         assert sorted(os.listdir(empty)) == [".git", "app.py", "listed"]
 
     async def test_a_command_leaves_nothing_that_runs_later(self, rig: Rig) -> None:
