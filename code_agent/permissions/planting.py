@@ -2,12 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from code_agent import processes
 from code_agent.permissions import autorun, finder, gitfiles, last_resort, watch
 from code_agent.permissions.repository import Repository
 from code_agent.permissions.watch import Change, Scope, Watch
@@ -102,8 +100,7 @@ class Planting:
         self._workspace = ""
         self._closed = False
         self._lock = threading.Lock()
-        self._lifeline = ExitStack()
-        self._if_killed: Callable[[str], None] | None = None
+        self._if_killed = last_resort.LastResort(finder, autorun, gitfiles, watch)
 
     def made(self, path: Path) -> bool:
         """Whether this `.git` appeared during one of the task's commands, so that it stays writable."""
@@ -196,13 +193,7 @@ class Planting:
             self._made |= each.found - known
 
     def _tell_lifeline(self) -> None:
-        if not self._watches:
-            self._lifeline.close()
-            self._if_killed = None
-            return
-        self._if_killed = self._if_killed or self._lifeline.enter_context(processes.if_killed())
-        sweeps = [each.sweep for each in self._watches.values()]
-        self._if_killed(last_resort.script(sweeps, finder, autorun, gitfiles, watch))
+        self._if_killed.set([each.sweep for each in self._watches.values()])
 
     def _list(self, changes: Sequence[Change]) -> str:
         lines = [*dict.fromkeys(map(self._line, sorted(changes, key=lambda each: each.what != "failed")))]

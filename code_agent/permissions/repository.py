@@ -5,12 +5,11 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from code_agent import processes
 from code_agent.permissions import gitfiles, last_resort, marks
 from code_agent.permissions.confinement import Confinement
 from code_agent.permissions.marks import Marks
@@ -69,8 +68,7 @@ class StandIns:
         self._closed = False
         self._trouble = ""
         self._lock = threading.Lock()
-        self._lifeline = ExitStack()
-        self._if_killed: Callable[[str], None] | None = None
+        self._if_killed = last_resort.LastResort(marks)
 
     def confine(
         self, call_id: str, plain: Confinement, repository: Repository, gone: Sequence[Path], *, commits: bool
@@ -104,14 +102,14 @@ class StandIns:
                         "shows them; `git update-index` clears --assume-unchanged and --skip-worktree."
                     )
             if not self._marks:
-                self._lifeline.close()
-                self._if_killed = None
+                self._if_killed.set([])
             return self._trouble
 
     def close(self) -> str:
         self._closed = True
-        with self._lifeline:
-            return self.leave(None)
+        trouble = self.leave(None)
+        self._if_killed.set([])
+        return trouble
 
     def _exclude(self, repository: Repository, names: Sequence[bytes]) -> dict[Path, Path]:
         """An exclude list that also has these names."""
@@ -155,8 +153,7 @@ class StandIns:
                 if each.choose(names):
                     self._marks[file] = each
                     self._committing.add(call_id)
-                    self._if_killed = self._if_killed or self._lifeline.enter_context(processes.if_killed())
-                    self._if_killed(last_resort.script([it.take_off for it in self._marks.values()], marks))
+                    self._if_killed.set([it.take_off for it in self._marks.values()])
                     each.put_on()
 
     def _new_marks(self, repository: Repository, index: Path) -> Marks:

@@ -49,6 +49,7 @@ def test_ordinary_variables_are_left_alone():
         "NODE_OPTIONS": "--max-old-space-size=4096",
         "NO_PROXY": "localhost,::1",
         "TOKENIZERS_PARALLELISM": "false",
+        "TIKTOKEN_CACHE_DIR": "/opt/encodings",
     }
     assert command_variables(variables, secrets=False, keys=()) == variables
 
