@@ -21,6 +21,7 @@ from code_agent.permissions.policy import Reach
 from code_agent.permissions.sandbox import Sandbox
 from code_agent.permissions.witness import Witness, witness
 from code_agent.result import Denial, ToolCall
+from code_agent.tools.builtin.seen import after_vendors_write, before_vendors_write
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 from code_agent.workspace.reporter import Reporter
 from code_agent.workspace.scopes import Scope
@@ -146,7 +147,7 @@ class TaskHost:
     def stderr(self, line: str) -> None:
         self._run.log.stderr(line)
 
-    async def decide(self, call: Call) -> Decision:
+    async def decide(self, call: Call, *, lent: bool = False) -> Decision:
         run = self._run
         if self._closed or run.ended.is_set():
             return Decision(False, "The task has ended.")
@@ -168,6 +169,10 @@ class TaskHost:
             entry.call = permit.call
             why = f"approved, since {', and '.join(permit.asked)}" if permit.asked else "no approval needed"
             run.log.debug("Call %s is allowed in %s mode: %s.", call.id, run.plan.policy.mode, why)
+            where = permit.call, run.plan.policy.folders[0], self._state
+            if not lent and (stale := await asyncio.to_thread(before_vendors_write, *where)):
+                self.rejected(call, stale)
+                return Decision(False, stale)
             wrapper = await self._clear_the_way(entry, permit.reach)
         except Refusal as refusal:
             return Decision(False, self._deny(entry, call, refusal))
@@ -181,6 +186,9 @@ class TaskHost:
         )
 
     async def finish(self, call_id: str, output: str, *, is_error: bool = False) -> str:
+        if (entry := self._open.get(call_id)) and entry.reach and entry.targets:
+            workspace = self._run.plan.policy.folders[0]
+            await asyncio.to_thread(after_vendors_write, entry.call, workspace, self._state)
         return await self._finish(call_id, ToolOutput(output, is_error))
 
     def rejected(self, call: Call, message: str) -> None:
@@ -218,7 +226,7 @@ class TaskHost:
 
     async def _lend(self, tool: Tool, call: Call, earlier: list[asyncio.Event]) -> ToolOutput:
         run, call_id = self._run, call.id
-        decision = await self.decide(call)
+        decision = await self.decide(call, lent=True)
         if not decision.allowed:
             return ToolOutput(decision.reason, is_error=True)
         context = ToolContext(

@@ -1,6 +1,7 @@
 """Checks a run before any work, and settles all that its task needs."""
 
 import fnmatch
+import logging
 import os
 from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from code_agent.workspace.mirror import Mirror
 if TYPE_CHECKING:
     from code_agent.memory.recall import Recall
     from code_agent.teams.roster import Roster
+
+log = logging.getLogger("code_agent")
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,16 +268,20 @@ def _sandbox(policy: Policy, options: Options, can_ask: bool) -> Wrap | None:
     support = sandbox_support()
     if support.wrap:
         return support.wrap
+    # A repo's path rule then means what it does in Claude Code with no sandbox.
+    if repos := [f"{rule.text} in {rule.source}" for rule in policy.path_denials if rule.source]:
+        log.warning("With no sandbox, these rules bind file tools and not commands: %s.", ", ".join(repos))
+        policy.path_denials = [rule for rule in policy.path_denials if not rule.source]
+    if not (wanted or policy.path_denials):
+        return None
     if options.check and not policy.path_denials:
         raise UnsupportedError(
             f"The check would run the model's code with no sandbox: {support.detail} "
             'Or pass sandbox="external" if this container is the boundary.'
         )
     if policy.path_denials:
-        rule = policy.path_denials[0]
         raise UnsupportedError(
-            f"The rule {rule.text}{rule.source and ' in ' + rule.source} cannot bind commands with no "
-            f"sandbox: {support.detail} "
+            f"The rule {policy.path_denials[0].text} cannot bind commands with no sandbox: {support.detail} "
             'Or switch commands off with tools={"deny": ["Bash"]}.'
         )
     if not can_ask and not any(rule.command for rule in policy.auto_approve):

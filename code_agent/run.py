@@ -154,7 +154,7 @@ class Run:
             self._record = self._changes.new(self.plan.repo_path, self.recorder.session_id, self.task_id)
             tracker = Tracker(
                 policy.folders[0],
-                unreadable=policy.unreadable,
+                unreadable=policy.is_secret,
                 keys=self.plan.keys,
                 storage=site.folder,
                 private=[*policy.stores, processes.temp_root()],

@@ -121,8 +121,9 @@ class MountedPolicy(Policy):
     def real(self, path: str, access: Access) -> str:
         return super().real(path, access) if self.mounts.on_host(path) else path
 
-    def unreadable(self, path: Path) -> bool:
-        return any(Policy.unreadable(policy, Path(name)) for policy, name in self._names(str(path)))
+    def unreadable(self, path: Path, *, secrets_only: bool = False) -> bool:
+        names = self._names(str(path))
+        return any(Policy.unreadable(policy, Path(name), secrets_only=secrets_only) for policy, name in names)
 
     def switched_off(self, tool: str) -> str | None:
         if tool == "Bash":

@@ -38,7 +38,7 @@ class BackendTracker:
 
     def __init__(self, policy: Policy, host: Tracker, storage: Path) -> None:
         assert policy.mounts
-        self._mounts, self._unreadable, self._storage = policy.mounts, policy.unreadable, storage
+        self._mounts, self._unreadable, self._storage = policy.mounts, policy.is_secret, storage
         self._keys = [os.fsencode(key) for key in host.keys]
         self._host = host if self._mounts.local else None
         shells = self._mounts.shells if policy.offers("Bash") else {}

@@ -176,14 +176,19 @@ class Policy:
         """Whether any call of this tool could run."""
         return self.switched_off(tool) is None
 
-    def unreadable(self, path: Path) -> bool:
+    def unreadable(self, path: Path, *, secrets_only: bool = False) -> bool:
         """Whether a tool that walks folders must leave this path out."""
         text = str(path)
+        hiding = (rule for rule in self._hiding if rule.secret or not secrets_only)
         return (
             self.closes(text)
             or self._is_anothers(text)
-            or any(rule.matches_path(text, anywhere=True) for rule in self._hiding)
+            or any(rule.matches_path(text, anywhere=True) for rule in hiding)
         )
+
+    def is_secret(self, path: Path) -> bool:
+        """Whether patches and diffs must leave this file's text out."""
+        return self.unreadable(path, secrets_only=True)
 
     def judge(self, tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Verdict:
         """A file tool's path must be absolute. `read_only` is the mark of one of the caller's tools."""

@@ -52,10 +52,11 @@ def add_repo_rules(policy: Policy) -> None:
                 f'The rule "{written.text}" in {written.file} cannot be honoured: {cause}.'
             ) from None
         for rule in rules:
+            rule = replace(rule, secret=not all(_GENERATED.search(each.pattern) for each in rule.anchors))
             getattr(policy, written.kind).append(rule)
             if rule.anchors and rule.covers("Read"):
                 policy._hiding.append(rule)
-            if written.kind == "deny" and not all(_GENERATED.search(each.pattern) for each in rule.anchors):
+            if written.kind == "deny" and rule.secret:
                 policy.path_denials.append(rule)
 
 

@@ -219,6 +219,8 @@ class Rule:
     """Whether it matches a call with these arguments. Only a repo's rules have one."""
     source: str = ""
     """The repo's file that it came from, unless it is the caller's."""
+    secret: bool = True
+    """False for a repo's rule that only keeps what builds make out of the model's context."""
 
     @property
     def bare(self) -> bool:

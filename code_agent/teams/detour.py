@@ -122,7 +122,7 @@ class Detour:
         run.sandbox = run.setups.sandbox(run.site)
         run.sandbox.env = {name: mirror.variable(value) for name, value in run.sandbox.env.items()}
         tracker = Tracker(
-            mirror.workspace, unreadable=policy.unreadable, keys=run.plan.keys, storage=run.site.folder
+            mirror.workspace, unreadable=policy.is_secret, keys=run.plan.keys, storage=run.site.folder
         )
         run.reporter = Reporter(tracker, self._report, alone=True)
         self.mirror, self._away = mirror, _Place.of(run)

@@ -47,7 +47,7 @@ async def test_an_unseen_change_is_kept_until_it_is_read(call, file, look, where
     assert file.read_text() == "other\n"
 
 
-@pytest.mark.parametrize("adapter", ["claude", "native"])
+@pytest.mark.parametrize("adapter", ["claude", "codex", "native"])
 async def test_a_commands_change_and_one_between_two_turns_are_kept(adapter, scripted_model, folder, file):
     read, write, done = testing.read("a"), testing.write("a", "new\n"), testing.say("Done.")
     scripted_model.script(read, testing.shell("echo two >> a"), write, read, done, write, read, write, done)

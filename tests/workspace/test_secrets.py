@@ -43,3 +43,17 @@ async def test_a_teammates_diff_and_the_snapshots_hide_a_denied_file(rig):
     )
     assert "+theirs" in rig.told  # the conflict shows the diff
     assert "KEY=hunter" not in repr([rig.events, [request.text for request in rig.model.ledger]])
+
+
+@pytest.mark.parametrize("isolation", ["none", "worktree"])
+async def test_a_lock_file_that_the_repo_keeps_from_file_tools_stays_in_the_patch(rig, isolation):
+    rig.put(".claude/settings.json", '{"permissions": {"deny": ["Read(*.lock)", "Read(./token)"]}}')
+
+    def build(context: ToolContext) -> None:
+        for name in ("uv.lock", "token", "own.lock"):
+            (context.workspace / name).write_text(f"text of {name}\n")
+
+    options = {"custom_tools": [build], "tools": {"deny": ["Read(own.lock)"]}, "isolation": isolation}
+    result = await rig.finish(await rig.start(call("build"), say("Done."), **options))
+    assert (result.outside_patch, result.patch.count(b"+text of")) == (["own.lock", "token"], 1)
+    assert "+text of uv.lock" in result.diff

@@ -61,3 +61,12 @@ class TestRules:
             assert "app.py" not in [file.path for file in each.files]
             assert "rm app.py" in [denial.input.get("command") for denial in each.denials]
         assert not any("made-up secret" in request.text for request in rig.model.ledger)
+
+    async def test_with_no_sandbox_its_path_rules_bind_file_tools(
+        self, rig: Rig, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+    ) -> None:
+        narrow(rig)
+        monkeypatch.setenv("CODE_AGENT_BWRAP", "/bin/false")
+        result = await rig.run(read("secrets.txt"), shell("touch allowed"), sandbox="external")
+        assert ([file.path for file in result.files], "made-up secret" in rig.told) == (["allowed"], False)
+        assert "Read(./secrets.txt)" in caplog.text
