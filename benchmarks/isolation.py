@@ -15,8 +15,8 @@ from benchmarks.harness import ADAPTERS, DONE, Bench, Row, check, completed, pro
 async def copy(bench: Bench) -> AsyncIterator[Row]:
     """An isolated copy of 50,000 files against `git worktree add`."""
     from code_agent import processes
-    from code_agent.workspace.mirror import Mirror
-    from code_agent.workspace.worktree import Worktree
+    from code_agent._workspace.mirror import Mirror
+    from code_agent._workspace.worktree import Worktree
 
     async def ours() -> float:
         mirror, start = Mirror(processes.temp_root() / "copy-bench", repo), time.perf_counter()

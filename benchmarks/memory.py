@@ -12,7 +12,7 @@ from benchmarks.harness import Bench, Row, check, first_token, since
 async def notes(bench: Bench) -> AsyncIterator[Row]:
     """A task's start, and a search, with 10,000 notes."""
     from code_agent import Memory
-    from code_agent.memory.notes import TYPES
+    from code_agent._features.memory.notes import TYPES
 
     async def added() -> float:
         without = await first_token(plain, repo)

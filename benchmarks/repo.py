@@ -44,7 +44,7 @@ def _after_baseline(bench: Bench, step: dict[str, Any]) -> list[dict[str, Any]]:
 
 async def baseline(bench: Bench) -> AsyncIterator[Row]:
     """The first token with and without the baseline."""
-    from code_agent.workspace.tracker import Tracker
+    from code_agent._workspace.tracker import Tracker
 
     async def once(stream: Stream, hold: bool) -> float:
         async def start(tracker: Tracker) -> None:
@@ -72,7 +72,7 @@ async def baseline(bench: Bench) -> AsyncIterator[Row]:
 
 async def diff(bench: Bench) -> AsyncIterator[Row]:
     """A step's diff against `git status`."""
-    from code_agent.workspace.tracker import Tracker
+    from code_agent._workspace.tracker import Tracker
 
     async def step() -> float:
         (repo / source(7)).write_text(f"now = {time.time()}\n")
@@ -146,7 +146,7 @@ async def denial(bench: Bench) -> AsyncIterator[Row]:
 
 async def grep(bench: Bench) -> AsyncIterator[Row]:
     """Grep against `rg`."""
-    from code_agent.programs import find_program
+    from code_agent._system.programs import find_program
 
     async def search() -> float:
         return (await call_times(running, prompt, repo, source(321)))[0]

@@ -4,21 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from code_agent._features.checkpoints import Checkpoints
+    from code_agent._features.memory.notes import Note
+    from code_agent._features.memory.store import Memory
+    from code_agent._mcp.elicitation import ElicitationRequest
+    from code_agent._runtime.usage import Budget
     from code_agent.adapter import Adapter, Capabilities
     from code_agent.agent import Agent
+    from code_agent.approver import ModelApprover
     from code_agent.backends.composite import CompositeBackend
     from code_agent.backends.filesystem import FilesystemBackend
     from code_agent.backends.protocol import Backend, FileInfo, Shell
     from code_agent.backends.tables import PersistentBackend, StateBackend
     from code_agent.batch import BatchSummary, run_batch
-    from code_agent.config import create_agent
     from code_agent.conversation import Conversation
+    from code_agent.create import create_agent
     from code_agent.errors import CodeAgentError, ConfigError, ConflictError, TaskError, UnsupportedError
     from code_agent.events import (
         DiffEvent,
         ErrorEvent,
         Event,
+        FileChange,
         FileWriteEvent,
+        Hunk,
         MetricEvent,
         ReasoningEvent,
         StatusEvent,
@@ -30,9 +38,6 @@ if TYPE_CHECKING:
         event_json,
     )
     from code_agent.images import Image
-    from code_agent.memory.notes import Note
-    from code_agent.memory.store import Memory
-    from code_agent.permissions.approver import ModelApprover
     from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
     from code_agent.racing import Entry, Standings, race
     from code_agent.result import Check, Denial, Result, ToolCall, Usage
@@ -41,9 +46,7 @@ if TYPE_CHECKING:
     from code_agent.sessions.store import FunctionStore, MemoryStore, Store
     from code_agent.task import Task
     from code_agent.tools.functions import tool
-    from code_agent.tools.mcp.elicitation import ElicitationRequest
     from code_agent.tools.tool import Tool, ToolContext, ToolOutput
-    from code_agent.workspace.changes import FileChange, Hunk
     from code_agent_claude import ClaudeCodeAgent
     from code_agent_claude.dropin import query
     from code_agent_codex import CodexAgent
@@ -53,6 +56,8 @@ if TYPE_CHECKING:
     createAgent = create_agent
 
 _HOMES = {
+    "code_agent._features.checkpoints": "Checkpoints",
+    "code_agent._runtime.usage": "Budget",
     "code_agent.adapter": "Adapter Capabilities",
     "code_agent.agent": "Agent",
     "code_agent.backends.composite": "CompositeBackend",
@@ -60,15 +65,16 @@ _HOMES = {
     "code_agent.backends.protocol": "Backend FileInfo Shell",
     "code_agent.backends.tables": "PersistentBackend StateBackend",
     "code_agent.batch": "BatchSummary run_batch",
-    "code_agent.config": "create_agent",
+    "code_agent.create": "create_agent",
     "code_agent.conversation": "Conversation",
     "code_agent.errors": "CodeAgentError ConfigError ConflictError TaskError UnsupportedError",
-    "code_agent.events": "DiffEvent ErrorEvent Event FileWriteEvent MetricEvent ReasoningEvent "
+    "code_agent.events": "FileChange Hunk DiffEvent ErrorEvent Event FileWriteEvent MetricEvent "
+    "ReasoningEvent "
     "StatusEvent Todo TodoEvent TokenEvent ToolCallEvent ToolResultEvent event_json",
     "code_agent.images": "Image",
-    "code_agent.memory.notes": "Note",
-    "code_agent.memory.store": "Memory",
-    "code_agent.permissions.approver": "ModelApprover",
+    "code_agent._features.memory.notes": "Note",
+    "code_agent._features.memory.store": "Memory",
+    "code_agent.approver": "ModelApprover",
     "code_agent.permissions.calls": "Allow ApprovalRequest Deny",
     "code_agent.racing": "Entry Standings race",
     "code_agent.result": "Check Denial Result ToolCall Usage",
@@ -77,9 +83,8 @@ _HOMES = {
     "code_agent.sessions.store": "FunctionStore MemoryStore Store",
     "code_agent.task": "Task",
     "code_agent.tools.functions": "tool",
-    "code_agent.tools.mcp.elicitation": "ElicitationRequest",
+    "code_agent._mcp.elicitation": "ElicitationRequest",
     "code_agent.tools.tool": "Tool ToolContext ToolOutput",
-    "code_agent.workspace.changes": "FileChange Hunk",
     "code_agent_claude": "ClaudeCodeAgent",
     "code_agent_claude.dropin": "query",
     "code_agent_codex": "CodexAgent",
@@ -94,8 +99,10 @@ __all__ = [
     "ApprovalRequest",
     "Backend",
     "BatchSummary",
+    "Budget",
     "Capabilities",
     "Check",
+    "Checkpoints",
     "ClaudeCodeAgent",
     "CodeAgentError",
     "CodexAgent",

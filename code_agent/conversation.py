@@ -1,24 +1,33 @@
 """Several turns of one session, on a connection that stays open between them."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
 
+from code_agent._system.loops import shielded
 from code_agent.errors import ConfigError
 from code_agent.prompts import Prompt
 from code_agent.result import Result
 from code_agent.sessions.catalog import Sessions
 from code_agent.task import Task
 
-if TYPE_CHECKING:
-    from code_agent.agent import Agent
-
 _FIRST_TURN = ("resume", "fork", "session_id", "sessionId")
+
+
+class _Agent(Protocol):
+    def prepare(self, prompt: Prompt, *levels: Mapping[str, Any]) -> object: ...
+
+    async def _start_turn(
+        self, prompt: Prompt, levels: Sequence[Mapping[str, Any]], sessions: Sessions
+    ) -> Task: ...
+
+    async def _disconnect(self, task_id: str) -> None: ...
 
 
 class Conversation:
     """Each turn is a task of its own, with its own events, diff, usage and limits."""
 
-    def __init__(self, agent: "Agent", sessions: Sessions, options: dict[str, Any]) -> None:
+    def __init__(self, agent: _Agent, sessions: Sessions, options: dict[str, Any]) -> None:
         self._agent, self._sessions = agent, sessions
         self._first = {key: options.pop(key) for key in _FIRST_TURN if key in options}
         self._options = options
@@ -42,14 +51,14 @@ class Conversation:
         self._starting = True
         try:
             levels = [*self._carried, self._options | session, options]
-            self._last = await self._agent._start(prompt, levels, self._sessions, live=True)
+            self._last = await self._agent._start_turn(prompt, levels, self._sessions)
         finally:
             self._starting = False
         return self._last
 
     async def prompt(self, prompt: Prompt, **options: Any) -> Result:
         """Run the next turn and wait for it."""
-        return await (await self.run(prompt, **options))._wait_or_cancel()
+        return await (await self.run(prompt, **options)).wait_or_cancel()
 
     async def clear(self) -> None:
         """Start afresh, as a new session. The old one stays in the store."""
@@ -62,7 +71,8 @@ class Conversation:
             await self._last.cancel()
             self._note_last()
         if self._heard:
-            await self._agent._spares().aclose(after=self._heard.id)
+            with shielded():
+                await self._agent._disconnect(self._heard.id)
 
     async def __aenter__(self) -> Self:
         return self
@@ -70,9 +80,9 @@ class Conversation:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _move(self, agent: "Agent", carried: list[dict[str, Any]], options: dict[str, Any]) -> None:
+    async def _move(self, agent: _Agent, carried: list[dict[str, Any]], options: dict[str, Any]) -> None:
         """Go on with another agent, under the `carried` levels of options, if a turn with `options` could."""
-        await asyncio.to_thread(agent._plan, "-", [*carried, self._options, options])
+        await asyncio.to_thread(agent.prepare, "-", *carried, self._options, options)
         await self.aclose()
         self._agent, self._carried = agent, carried
 

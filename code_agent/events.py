@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from code_agent.errors import ErrorCode
-from code_agent.workspace.changes import Hunk
 
 Outcome = Literal["completed", "failed", "cancelled"]
 Phase = Literal[
@@ -16,6 +15,36 @@ Phase = Literal[
 
 MAX_EVENT_TEXT = 100_000
 """Tool output and diffs longer than this many characters are cut in events, and flagged `truncated`."""
+ChangeKind = Literal["added", "modified", "deleted", "renamed"]
+
+
+@dataclass(slots=True, frozen=True)
+class Hunk:
+    """One `@@` block of a unified diff."""
+
+    old_start: int
+    old_lines: int
+    new_start: int
+    new_lines: int
+    lines: list[str]
+    """Each with its leading space, `+`, `-` or backslash, and without its line feed."""
+
+
+@dataclass(slots=True, frozen=True)
+class FileChange:
+    """What happened to one file. Every string is valid Unicode, whatever bytes the file holds."""
+
+    path: str
+    """Relative to the workspace."""
+    change: ChangeKind
+    old_path: str | None = None
+    """Where a renamed file was."""
+    diff: str = ""
+    """A unified diff. A binary file has a one-line notice for a body; an unreadable one has nothing."""
+    added: int = 0
+    removed: int = 0
+    hunks: list[Hunk] = field(default_factory=list)
+    binary: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from code_agent._system.loading import loading
 from code_agent.errors import ConfigError
-from code_agent.loading import loading
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGES, MAX_ALL_IMAGE_BYTES = 100, 64 * 2**20

@@ -14,6 +14,15 @@ MAX_PROMPT = 2**20
 """Characters in one turn: about 250,000 tokens, and the most that every vendor takes."""
 
 
+def carry_on(parts: Parts) -> Parts:
+    """The prompt for a model that has been told how far another one got with `parts`."""
+    text = (
+        "Another agent was cut off in the middle of this. Carry on from where it stopped, and finish "
+        "the task."
+    )
+    return [text, *(part for part in parts if isinstance(part, Image))]
+
+
 def parts_of(turn: Turn) -> Parts:
     """One turn's text and pictures. It may download, so it blocks. Raises ConfigError."""
     parts: list[Any] = list(turn) if isinstance(turn, list | tuple) else [turn]

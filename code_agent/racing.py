@@ -3,12 +3,14 @@
 import asyncio
 import math
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from code_agent._system.loops import shielded
+from code_agent.adapter.choices import Choice
 from code_agent.agent import Agent
-from code_agent.config import Choice, create_agent
+from code_agent.create import create_agent
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.options import parse_options
 from code_agent.prompts import Prompt
@@ -16,7 +18,7 @@ from code_agent.result import Result
 from code_agent.task import Task
 
 if TYPE_CHECKING:
-    from code_agent.plan import Plan
+    from code_agent._runtime.feature import PreparedTask
 
 Entrant = Agent | Choice | Sequence[Choice]
 
@@ -83,11 +85,13 @@ async def started(
         await asyncio.gather(*(task.cancel() for task in tasks.values()))
         await asyncio.gather(*(agent.aclose() for agent, _ in field.values() if agent not in entrants))
 
-    async with AsyncExitStack() as exits:
-        exits.push_async_callback(lambda: asyncio.shield(finish()))
-        for name, (agent, plan) in field.items():
-            tasks[name] = await agent._launch(plan, agent.sessions)
+    try:
+        for name, (agent, prepared) in field.items():
+            tasks[name] = await agent.launch(prepared)
         yield tasks
+    finally:
+        with shielded():
+            await asyncio.shield(finish())
 
 
 async def judge(tasks: Mapping[str, Task], *, first: bool, require_change: bool) -> Standings:
@@ -127,21 +131,21 @@ def _rank(entry: Entry) -> tuple[float, ...]:
 
 def _prepare(
     entrants: Sequence[Entrant], prompt: Prompt, options: Mapping[str, Any]
-) -> "dict[str, tuple[Agent, Plan]]":
-    field: dict[str, tuple[Agent, Plan]] = {}
+) -> "dict[str, tuple[Agent, PreparedTask]]":
+    field: dict[str, tuple[Agent, PreparedTask]] = {}
     for number, entrant in enumerate(entrants, 1):
         try:
             agent = entrant if isinstance(entrant, Agent) else create_agent(entrant)
-            plan = agent._plan(prompt, [options])
+            plan = (prepared := agent.prepare(prompt, options)).plan
         except (ConfigError, UnsupportedError) as error:
             raise type(error)(f"Entrant {number}: {error}") from error
         if plan.options.session_id or (plan.options.resume and not plan.options.fork):
             raise ConfigError("Entrants cannot share a session; drop session_id, and resume with fork=True.")
-        model = plan.legs[0].options.model
+        model = plan.candidates[0].options.model
         name = agent.adapter.name + (f":{model}" if isinstance(model, str) else "")
-        field[f"{name}#{number}" if name in field else name] = agent, plan
-    if len(folders := {str(plan.repo_path) for _, plan in field.values()}) > 1:
+        field[f"{name}#{number}" if name in field else name] = agent, prepared
+    if len(folders := {str(each.plan.repo_path) for _, each in field.values()}) > 1:
         raise ConfigError(f"The entrants are in {' and '.join(sorted(folders))}; give the race a repo_path.")
-    if len({plan.options.check for _, plan in field.values()}) > 1:
+    if len({each.plan.options.check for _, each in field.values()}) > 1:
         raise ConfigError("The entrants differ in check, so a worse result could win; give the race a check.")
     return field

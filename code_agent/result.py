@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from code_agent._workspace.changes import Changes
+from code_agent._workspace.turns import Turn
 from code_agent.errors import CodeAgentError, ConflictError, TaskError
-from code_agent.events import Outcome, Todo
-from code_agent.workspace.changes import Changes, FileChange
-from code_agent.workspace.turns import Turn
+from code_agent.events import FileChange, Outcome, Todo
 
 if TYPE_CHECKING:
+    from code_agent._workspace.record import ChangeLog
     from code_agent.sessions.catalog import Sessions
-    from code_agent.workspace.record import ChangeLog
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,15 @@ class Usage:
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.cached_input_tokens + other.cached_input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd,
+            self.requests + other.requests,
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -146,7 +155,7 @@ class Result:
         await self._deliver(applied=False)
 
     async def _deliver(self, *, applied: bool) -> None:
-        from code_agent.workspace.delivery import Stored, apply, take_back
+        from code_agent._workspace.delivery import Stored, apply, take_back
 
         delivery, restore = self._delivery, self._delivery.changes.restore
         change = Stored(

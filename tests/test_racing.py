@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from code_agent import ConfigError, create_agent, processes, race
-from code_agent.cli.scoreboard import reasons
+from code_agent.cli.ui.scoreboard import reasons
 from code_agent.racing import judge
 from code_agent.testing import fail, say, shell, stall, write
 from code_agent.testing.conformance.rigging import running, tree, until

@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from code_agent.accounts import USUAL, AccountRefused, Variables, check_login, is_on
 from code_agent.adapter import (
     Adapter,
     Capabilities,
@@ -22,14 +21,13 @@ from code_agent.adapter import (
     Setup,
     find_key,
 )
-from code_agent.config_file import read_config
+from code_agent.adapter.accounts import USUAL, AccountRefused, Variables, check_login, is_on
 from code_agent.errors import ConfigError
 from code_agent.options import Options
+from code_agent.options.file import read_config
+from code_agent_claude.login import BEARER, LOGIN, OAUTH, login_folder
 from code_agent_claude.overrides import translate
 
-LOGIN = "Claude Code login"
-BEARER = "ANTHROPIC_AUTH_TOKEN"
-OAUTH = "CLAUDE_CODE_OAUTH_TOKEN"
 VARIABLES = replace(USUAL["anthropic"], keys=("ANTHROPIC_API_KEY", BEARER, OAUTH))
 ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
@@ -106,12 +104,6 @@ def other_service(settings: Path) -> str | None:
         return next((name for name in names if is_on(str(env.get(name) or ""))), None)
     except (ConfigError, LookupError, TypeError, AttributeError):
         return None  # Claude Code passes over such a file too
-
-
-def login_folder() -> str:
-    """Where the user told Claude Code to keep its login; empty for the default place."""
-    folder = os.environ.get("CLAUDE_SECURESTORAGE_CONFIG_DIR", os.environ.get("CLAUDE_CONFIG_DIR", ""))
-    return folder and os.path.abspath(folder)
 
 
 def _logged_in() -> bool:

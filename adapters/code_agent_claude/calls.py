@@ -1,19 +1,16 @@
-"""The model's tool calls: their canonical form, and whose turn it is."""
+"""The model's tool calls: their canonical form, and when they may line up."""
 
 import asyncio
-from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import partial
 from typing import Any
 
-from code_agent.adapter import Host
+from code_agent.adapter import Host, Place
 from code_agent.permissions.calls import ESCALATE, Call
 from code_agent.tools.names import dotted
 
 _DEFAULT_OFF = {"Edit": ("replace_all",), "Bash": (ESCALATE, "run_in_background")}
-_PATIENCE = 0.25
-"""Seconds for which reads wait for the rest of their group, which Claude Code may be holding back."""
 
 
 def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
@@ -29,86 +26,67 @@ def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
 @dataclass(slots=True, eq=False)
 class _Entry:
     call: Call | None = None
-    asked: bool = False
-    due: asyncio.Event = field(default_factory=asyncio.Event)
+    place: Place | None = None
     refusal: str | None = None
-    abandoned: bool = False
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when its reply stands, or is abandoned."""
 
 
 class CallQueue:
-    """Gives calls their turns in the model's order, once their reply is whole; reads in a row share one.
+    """Holds calls back until their reply is whole, and then lines them up in the core's scheduler.
 
     Claude Code starts a call while the reply is still streaming. Events would then come in no fixed order,
     and a call could run although its reply is then abandoned.
     """
 
-    def __init__(self, host: Host, overlapping: Collection[str]) -> None:
-        self._host, self._overlapping = host, overlapping
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._entries: dict[str, _Entry] = {}
-        self._held: list[str] = []
-        self._line: deque[_Entry] = deque()
-        self._timer: asyncio.TimerHandle | None = None
+        self._held: list[Call] = []
 
     def hold(self, call: Call) -> None:
         """Note a call of the reply that is arriving."""
         self._entries.setdefault(call.id, _Entry()).call = call
-        self._held.append(call.id)
+        self._held.append(call)
 
     @property
     def held(self) -> tuple[str, ...]:
-        return tuple(self._held)
+        return tuple(call.id for call in self._held)
 
     def release(self) -> None:
         """The reply stands, so its calls may run."""
-        self._line.extend(self._entries[call_id] for call_id in self._held)
-        self._held.clear()
-        self._advance()
+        held, self._held = self._held, []
+        for call in held:
+            entry = self._entries[call.id]
+            entry.place = self._host.line_up(call.vendor_name)
+            entry.settled.set()
+            if entry.refusal is not None:
+                self.refuse(call.id, entry.refusal)
 
     def abandon(self) -> None:
         """The reply is being asked for again."""
-        for call_id in self._held:
-            self._entries[call_id].abandoned = True
-            self._entries[call_id].due.set()
+        for call in self._held:
+            self._entries[call.id].settled.set()
         self._held.clear()
 
     async def turn(self, call_id: str) -> Call | None:
         """Wait for a call's turn. Returns it as the model made it, or None if it must not run."""
         entry = self._entries.setdefault(call_id, _Entry())
-        entry.asked = True
-        asyncio.get_running_loop().call_soon(self._advance)  # once this one waits too, so all wake in order
-        await entry.due.wait()
-        return None if entry.abandoned or entry.refusal is not None else entry.call
+        await entry.settled.wait()
+        if entry.place:
+            await entry.place.reached()
+        return entry.call if entry.place and entry.refusal is None else None
 
     def refuse(self, call_id: str, message: str) -> None:
         """Claude Code answered a call by itself. It is reported in its turn."""
         if entry := self._entries.get(call_id):
             entry.refusal = message
-            self._advance()
+            if entry.place and entry.call:
+                del self._entries[call_id]
+                entry.place.skip(partial(self._host.rejected, entry.call, message))
 
     def end(self, call_id: str) -> None:
         """The core has reported a call."""
-        if (entry := self._entries.get(call_id)) and entry in self._line:
-            self._line.remove(self._entries.pop(call_id))
-            self._advance()
-
-    def _advance(self, patient: bool = True) -> None:
-        while self._line and (call := self._line[0].call) and (refusal := self._line[0].refusal) is not None:
-            self._line.popleft()
-            self._entries.pop(call.id).due.set()
-            self._host.rejected(call, refusal)
-        if self._timer:
-            self._timer.cancel()
-        if not self._line:
-            return
-        group = list(takewhile(self._reads, self._line)) or [self._line[0]]
-        ready = list(takewhile(lambda entry: entry.asked, group))
-        if patient and 0 < len(ready) < len(group):
-            self._timer = asyncio.get_running_loop().call_later(_PATIENCE, self._advance, False)
-            return
-        for entry in ready:
-            entry.due.set()
-
-    def _reads(self, entry: _Entry) -> bool:
-        return (
-            entry.refusal is None and entry.call is not None and entry.call.vendor_name in self._overlapping
-        )
+        if (entry := self._entries.get(call_id)) and entry.place:
+            del self._entries[call_id]
+            entry.place.end()

@@ -13,15 +13,15 @@ from claude_agent_sdk import ClaudeSDKClient, ClaudeSDKError
 
 from code_agent import processes
 from code_agent.adapter import Host, JournalLost, Setup
+from code_agent.adapter.versions import Versions
 from code_agent.errors import TaskError
 from code_agent.faults import LONGEST_PAUSE, model_fault
 from code_agent.images import Image
-from code_agent.versions import Versions
-from code_agent_claude.adapter import LOGIN
 from code_agent_claude.calls import CallQueue
 from code_agent_claude.gate import Gate, block
 from code_agent_claude.journal import Journal
 from code_agent_claude.launch import environment, home_folder, prepare
+from code_agent_claude.login import LOGIN
 from code_agent_claude.process import Process
 from code_agent_claude.stream import Stream, failure
 
@@ -53,7 +53,7 @@ class Conversation:
     def __init__(self, program: Path, setup: Setup, host: Host) -> None:
         self._program, self._setup = program, setup
         self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials)
-        queue = CallQueue(host, {name for name, tool in setup.tools.items() if tool.overlaps})
+        queue = CallQueue(host)
         self._stream = Stream(host, queue, journal)
         self._gate = Gate(setup, host, queue, journal, self._fail)
         options = replace(prepare(program, setup, journal.session), **self._gate.options())

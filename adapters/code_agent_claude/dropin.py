@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from code_agent._system.loading import load
 from code_agent.errors import ConfigError, UnsupportedError
-from code_agent.loading import load
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions, Message
 
-    from code_agent.config import Choice
+    from code_agent.adapter.choices import Choice
 
 
 def query(

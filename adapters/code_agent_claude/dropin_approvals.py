@@ -17,7 +17,7 @@ from claude_agent_sdk import (
     ToolPermissionContext,
 )
 
-from code_agent.callbacks import invoke
+from code_agent._system.callbacks import invoke
 from code_agent.errors import UnsupportedError
 from code_agent.options import Mode
 from code_agent.permissions import shell
@@ -133,8 +133,8 @@ class Approvals:
 
     def _interrupt(self) -> None:
         # `Task.cancel` would wait for the callback that we are in, and start too late to stop a request.
-        if self.task and self.task._run:
-            self.task._run.stop()
+        if self.task:
+            self.task.stop()
 
     async def _relay(self, hook: Hook, payload: Mapping[str, Any], call_id: str | None) -> Mapping[str, Any]:
         payload = {"transcript_path": "", **payload, "permission_mode": self.mode}

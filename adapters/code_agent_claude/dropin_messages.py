@@ -24,11 +24,11 @@ from claude_agent_sdk import (
 )
 
 import code_agent_claude.dropin_options  # noqa: F401  (so that one import, off the event loop, loads all)
+from code_agent._runtime.usage import price
 from code_agent.adapter import Step
 from code_agent.errors import ConfigError, TaskError
 from code_agent.events import Event, ToolCallEvent, ToolResultEvent
 from code_agent.images import Image
-from code_agent.meter import price
 from code_agent.prompts import Turn
 from code_agent.result import Result
 from code_agent.task import Task
@@ -93,8 +93,8 @@ class Narrator:
 
     def follow(self, task: Task) -> None:
         # The offered tools, the answering model and cache writes are in no event.
-        assert task._run
-        self._run, self._session, self._introduced = task._run, task.session_id, False
+        self._workspace = task.workspace
+        self._details, self._session, self._introduced = task.details(), task.session_id, False
 
     def tell(self, event: Event) -> Iterator[Message]:
         parent = event.parent_call_id
@@ -125,7 +125,7 @@ class Narrator:
         yield from self._introduce()
         for parent in reversed(list(self._replies)):
             yield from self._end_reply(parent)
-        steps, cost, self._error = self._run.meter.steps, result.usage.cost_usd, result.error
+        steps, cost, self._error = self._details.steps, result.usage.cost_usd, result.error
         self._earlier += steps
         self.cost = None if cost is None or self.cost is None else self.cost + cost
         halted, self._approvals.halted = self._approvals.halted and not result.error, False
@@ -188,11 +188,10 @@ class Narrator:
 
     def _introduce(self) -> Iterator[Message]:
         if not self._introduced:
-            self._introduced, run = True, self._run
-            tools = [tool.name for tool in run.setups.tools.values()] if hasattr(run, "setups") else []
+            self._introduced, tools = True, self._details.tools
             yield self._system(
                 "init",
-                cwd=str(run.plan.policy.folders[0]),
+                cwd=str(self._workspace),
                 tools=[sdk_name(name) for name in tools],
                 mcp_servers=[
                     {"name": name, "status": "connected" if tools else "failed"}
@@ -200,12 +199,12 @@ class Narrator:
                 ],
                 model=self._model(None),
                 permissionMode=self._approvals.mode,
-                apiKeySource=run.dialogue.leg.credentials.source,
-                agents=["general-purpose", *run.plan.options.agents],
+                apiKeySource=self._details.candidate.credentials.source,
+                agents=["general-purpose", *self._details.options.agents],
                 slash_commands=[],
                 skills=[],
                 plugins=[],
-                adapter=run.dialogue.leg.adapter.name,
+                adapter=self._details.candidate.adapter.name,
             )
 
     def _piece(self, kind: str, text: str, parent: str | None) -> Iterator[Message]:
@@ -225,7 +224,7 @@ class Narrator:
         yield from self._delta(parent, {"type": "input_json_delta", "partial_json": json.dumps(event.input)})
         yield from self._close_block(ToolUseBlock(event.call_id, name, event.input), parent)
         if event.name == "Agent" and parent is None:
-            kind = self._run.plan.options.agents.get(str(event.input.get("subagent_type")))
+            kind = self._details.options.agents.get(str(event.input.get("subagent_type")))
             if kind and kind.model != "inherit":
                 self._models[event.call_id] = kind.model
             task = [TextBlock(str(event.input.get("prompt", "")))]
@@ -284,13 +283,15 @@ class Narrator:
             yield StreamEvent(event={"type": kind, **body}, **self._stamp())
 
     def _model(self, parent: str | None) -> str:
-        leg = self._run.dialogue.leg
-        named = self._models.get(parent) or leg.options.model
-        steps = self._earlier or self._run.meter.steps
+        candidate = self._details.candidate
+        named = self._models.get(parent) or candidate.options.model
+        steps = self._earlier or self._details.steps
         if isinstance(named, str):
             return named
-        first = leg is self._run.plan.legs[0]
-        return steps[0].model if steps and first else leg.adapter.priced_as(leg.options) or "default"
+        first = not self._details.failed_over
+        return (
+            steps[0].model if steps and first else candidate.adapter.priced_as(candidate.options) or "default"
+        )
 
     def _system(self, subtype: str, **data: Any) -> SystemMessage:
         return SystemMessage(subtype, {"type": "system", "subtype": subtype, **data, **self._stamp()})

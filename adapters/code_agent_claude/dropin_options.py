@@ -10,12 +10,12 @@ from typing import Any
 from claude_agent_sdk import AgentDefinition, ClaudeAgentOptions
 from mcp import Client
 
+from code_agent._mcp.results import tool_output
+from code_agent._mcp.schemas import acceptable
 from code_agent.agent import Agent
-from code_agent.config import create_agent
-from code_agent.config_file import read_bytes
+from code_agent.create import create_agent
 from code_agent.errors import ConfigError, UnsupportedError
-from code_agent.tools.mcp.results import tool_output
-from code_agent.tools.mcp.schemas import acceptable
+from code_agent.options.file import read_bytes
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 from code_agent_claude.adapter import ALIASES, VARIABLES, ClaudeCodeAgent, other_service
 from code_agent_claude.dropin_approvals import MODES, Approvals, our_rule

@@ -15,8 +15,8 @@ from code_agent.adapter import Setup
 from code_agent.errors import TaskError
 from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES
 from code_agent.processes import MARKER
-from code_agent_claude.adapter import BEARER, LOGIN, login_folder
 from code_agent_claude.journal import PROJECT
+from code_agent_claude.login import BEARER, LOGIN, login_folder
 
 SERVER = "code_agent"
 """The in-process MCP server that lends tools."""

@@ -18,11 +18,11 @@ from claude_agent_sdk import ClaudeAgentOptions, Transport
 from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
 
 from code_agent import processes
+from code_agent._system.callbacks import invoke
 from code_agent.adapter import Setup
-from code_agent.callbacks import invoke
 from code_agent.errors import TaskError
 from code_agent.faults import crash, server_words
-from code_agent_claude.adapter import BEARER, LOGIN, OAUTH
+from code_agent_claude.login import BEARER, LOGIN, OAUTH
 
 _LOGGED = re.compile(r"\d{4}-\d\d-\d\dT\S+ \[[A-Z]+\] ")
 _API_ERROR = re.compile(r"API error \(attempt \d+/\d+\): (\w+) (?:\1 )?(.*)")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from code_agent.adapter import Host, Step
-from code_agent.arguments import parse_arguments
+from code_agent.adapter.arguments import parse_arguments
 from code_agent.errors import TaskError
 from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
 from code_agent.faults import MAX_RETRIES, model_fault

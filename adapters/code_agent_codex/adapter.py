@@ -10,7 +10,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from code_agent.accounts import USUAL, AccountRefused, Variables, check_login
 from code_agent.adapter import (
     Adapter,
     Capabilities,
@@ -21,9 +20,10 @@ from code_agent.adapter import (
     Setup,
     find_key,
 )
-from code_agent.config_file import read_config
+from code_agent.adapter.accounts import USUAL, AccountRefused, Variables, check_login
 from code_agent.errors import ConfigError
 from code_agent.options import Options
+from code_agent.options.file import read_config
 from code_agent_codex import bundled
 from code_agent_codex.overrides import parse_overrides
 

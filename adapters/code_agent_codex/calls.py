@@ -1,4 +1,4 @@
-"""Runs a reply's calls in the model's order: neighbouring reads together, and anything else alone.
+"""Lines a reply's calls up in the core's scheduler, in the model's order.
 
 Codex starts each call as a task of its own, so calls that arrive together reach us in any order. It holds a
 lock meanwhile, which a patch must have alone, so a call that comes too early cannot just be kept waiting.
@@ -10,21 +10,22 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from code_agent.adapter import Place
 from code_agent_codex.gate import Gate
 from code_agent_codex.settings import Json
 
 
 @dataclass(slots=True)
 class _Place:
-    """One call's place in the line."""
+    """One call's place in the line, and its answer."""
 
-    earlier: list[asyncio.Event]
+    turn: Place
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     answer: Json | None = None
 
-    async def reached(self) -> None:
-        for ended in self.earlier:
-            await ended.wait()
+    def end(self) -> None:
+        self.ended.set()
+        self.turn.end()
 
 
 class Calls:
@@ -37,8 +38,6 @@ class Calls:
         self._start = start
         self._ahead = ahead
         self._places: dict[str, _Place] = {}
-        self._writer: list[asyncio.Event] = []
-        self._readers: list[asyncio.Event] = []
         self._unasked: dict[str, str] = {}
         """The text of each patch that Codex has not come to yet."""
 
@@ -85,39 +84,33 @@ class Calls:
             await place.ended.wait()
             return self._gate.replay(call_id, place.answer)
         if place:
-            await place.reached()
-        return await self._gate.before(call_id, name, arguments, place.ended.set if place else lambda: None)
+            await place.turn.reached()
+        return await self._gate.before(call_id, name, arguments, place.end if place else lambda: None)
 
     def answered(self, call_id: str) -> None:
         """Codex has given the model a direct call's output."""
         self._unasked.pop(call_id, None)
         if place := self._places.pop(call_id, None):
-            place.ended.set()
+            place.end()
 
     def _line_up(self, call_id: str, name: str) -> _Place:
-        if self._gate.reads(name):
-            place = _Place(self._writer)
-            self._readers = [*(each for each in self._readers if not each.is_set()), place.ended]
-        else:
-            place = _Place([*self._writer, *self._readers])
-            self._writer, self._readers = [place.ended], []
-        self._places[call_id] = place
+        self._places[call_id] = place = _Place(self._gate.line_up(name))
         return place
 
     async def _lend(self, place: _Place, call_id: str, name: str, arguments: Any) -> None:
-        await place.reached()
+        await place.turn.reached()
         place.answer = await self._gate.run_lent(call_id, name, arguments)
-        place.ended.set()
+        place.end()
 
     async def _apply(self, place: _Place, call_id: str, patch: str) -> None:
-        await place.reached()
+        await place.turn.reached()
         place.answer = await self._gate.apply(call_id, patch)
-        place.ended.set()
+        place.end()
 
     async def _reject(self, place: _Place, call_id: str, name: str, payload: str, freeform: bool) -> None:
-        await place.reached()
+        await place.turn.reached()
         self._gate.unavailable(call_id, name, payload if freeform else literal(payload))
-        place.ended.set()
+        place.end()
 
 
 def literal(source: str) -> Any:

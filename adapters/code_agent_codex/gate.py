@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from code_agent.adapter import Host, Setup
+from code_agent.adapter import Host, Place, Setup
 from code_agent.errors import TaskError
 from code_agent.permissions.calls import Call
 from code_agent.tools.names import dotted
@@ -55,8 +55,8 @@ class Gate:
     def lends(self, name: str) -> bool:
         return name in self.lent
 
-    def reads(self, name: str) -> bool:
-        return name in self.lent and self._setup.tools[self.lent[name]].overlaps
+    def line_up(self, name: str) -> Place:
+        return self._host.line_up(self.lent.get(name, ""))
 
     async def run_lent(self, call_id: str, name: str, arguments: Any) -> Json:
         self.seen.add(call_id)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from pydantic import SecretStr
 
-from code_agent.accounts import Variables, unlike_the_hosts
 from code_agent.adapter import Credentials, Setup
+from code_agent.adapter.accounts import Variables, unlike_the_hosts
 from code_agent.errors import ConfigError
 from code_agent.options import Auth, Options
 from code_agent_native.providers import (

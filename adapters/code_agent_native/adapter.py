@@ -7,8 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from code_agent.accounts import Variables
 from code_agent.adapter import Adapter, Capabilities, Connection, Credentials, Host, Overrides, Setup
+from code_agent.adapter.accounts import Variables
 from code_agent.errors import ConfigError, unknown
 from code_agent.options import Options
 from code_agent.permissions.hooks import parse_hooks

@@ -4,10 +4,9 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
-from code_agent.adapter import Host
-from code_agent.arguments import parse_arguments
+from code_agent.adapter import Host, Place
+from code_agent.adapter.arguments import parse_arguments
 from code_agent.errors import unknown
 from code_agent.permissions.calls import Call
 from code_agent.tools.tool import Tool, ToolOutput
@@ -59,25 +58,20 @@ class Calls:
 
     async def run(self, requests: Sequence[Request]) -> None:
         """Fill in each output."""
-        for together, group in groupby(requests, self._overlaps):
-            neighbours = list(group)
-            if together and len(neighbours) > 1:
-                await self._run_together(neighbours)
-            else:
-                for request in neighbours:
-                    await self._run(request)
-
-    def _overlaps(self, request: Request) -> bool:
-        tool = None if request.problem else self._tools.get(request.call.vendor_name)
-        return tool is not None and tool.overlaps
-
-    async def _run_together(self, requests: Sequence[Request]) -> None:
+        if len(requests) == 1:
+            return await self._run(requests[0])
         try:
             async with asyncio.TaskGroup() as group:
                 for request in requests:
-                    group.create_task(self._run(request))
+                    place = self._host.line_up("" if request.problem else request.call.vendor_name)
+                    group.create_task(self._in_turn(request, place))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+
+    async def _in_turn(self, request: Request, place: Place) -> None:
+        await place.reached()
+        await self._run(request)
+        place.end()
 
     async def _run(self, request: Request) -> None:
         call, name = request.call, request.call.vendor_name

@@ -118,7 +118,7 @@ class Conversation(RunHooks[None]):
                 self._history.add(user_message(*prompt), pin=True)
             else:
                 await _in_thread(lambda: self._history.add(self._admit(user_message(*prompt)), pin=True))
-            while await self._leg() or self._steering:
+            while await self._candidate() or self._steering:
                 pass
         finally:
             unheard, self._steering = self._steering, None
@@ -131,7 +131,7 @@ class Conversation(RunHooks[None]):
         self._steering.append(text)
         return True
 
-    async def _leg(self) -> bool:
+    async def _candidate(self) -> bool:
         """Take a few steps, and tell whether the model has more to do."""
         try:
             await self._run()

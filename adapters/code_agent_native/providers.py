@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from code_agent.accounts import USUAL, Variables
+from code_agent.adapter.accounts import USUAL, Variables
 from code_agent.errors import ConfigError, unknown
 from code_agent_native import abilities
 

@@ -16,10 +16,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
+from code_agent._system.loops import on_loop
 from code_agent.backends import folder as folder_module
 from code_agent.backends.protocol import MAX_WHOLE_FILE, FileInfo, Kind
 from code_agent.errors import ConfigError
-from code_agent.loops import on_loop
 from code_agent_native import sandbox_worker
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, V
 
 from code_agent.errors import ConfigError, unknown
 from code_agent.options import Options
-from code_agent.section import NO_FLAG
+from code_agent.options.section import NO_FLAG
 from code_agent_native.accounts import Account, beside, find_account
 from code_agent_native.image_stores import ImageStore
 from code_agent_native.providers import Route

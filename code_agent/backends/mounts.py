@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +14,7 @@ from typing import Any, TypeVar
 from code_agent.backends.composite import Routes, checked, is_host, place_of, store_of, within
 from code_agent.backends.protocol import Backend, Shell
 from code_agent.errors import ConfigError
-from code_agent.permissions.calls import Call, path_arguments
-from code_agent.permissions.gate import BadInput
-from code_agent.tools.tool import Tool
+from code_agent.permissions.calls import BadInput, Call, path_arguments
 
 T = TypeVar("T")
 
@@ -91,30 +89,16 @@ class Mounts(Routes):
         finally:
             thread.shutdown(wait=False)
 
-    def offer(self, tools: Sequence[Tool]) -> list[Tool]:
-        """The built-in tools, with the argument that chooses an environment."""
-
-        def choosing(tool: Tool) -> Tool:
-            names = [name for name in self.environments if tool.name != "Bash" or self.runs_commands(name)]
-            text = f"Where to do it; {self.default} by default."
-            choice = {"environment": {"type": "string", "enum": names, "description": text}}
-            return replace(tool, schema={**tool.schema, "properties": tool.schema["properties"] | choice})
-
-        return [
-            choosing(tool) if self.named and (tool.name == "Bash" or path_arguments(tool.name)) else tool
-            for tool in tools
-        ]
-
     def address(self, call: Call) -> Call:
         """The call with its backends' paths made absolute, by their text alone. Raises BadInput."""
-        if not (call.name == "Bash" or path_arguments(call.name)):
+        if not (call.kind == "execute" or path_arguments(call.name)):
             return call
         input = dict(call.input)
         chosen = input.pop("environment", None) or None
         if chosen is not None and not (isinstance(chosen, str) and chosen in self.environments):
             advice = f"use one of {', '.join(self.environments)}" if self.named else "leave that argument out"
             raise BadInput(f'There is no environment "{chosen}"; {advice}.')
-        if call.name == "Bash":
+        if call.kind == "execute":
             name, workdir = chosen or self.default, input.get("workdir")
             if chosen is None and isinstance(workdir, str) and workdir.startswith("/"):
                 name = self.owner(posixpath.normpath(workdir))

@@ -14,7 +14,7 @@ from code_agent.backends.protocol import Shell
 from code_agent.backends.tables import PersistentBackend
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.options import Options, ToolRules
-from code_agent.permissions.calls import READERS, WRITERS, Access, accesses, path_arguments
+from code_agent.permissions.calls import READERS, SHELL, WRITERS, Access, accesses, kind_of, path_arguments
 from code_agent.permissions.policy import Policy, Question, Verdict
 from code_agent.permissions.rules import Rule, parse_rule
 
@@ -41,8 +41,6 @@ class MountedPolicy(Policy):
     A rule such as `box:Bash(rm:*)` holds only in the environment that it names.
     """
 
-    mounts: Mounts
-
     def __init__(
         self,
         mounts: Mounts,
@@ -66,7 +64,7 @@ class MountedPolicy(Policy):
             private=closed,
             virtual=not mounts.local,
         )
-        self._members: dict[str, Policy] = {"": self} if mounts.local else {}
+        self._backends: dict[str, Policy] = {}
         self._aliases: dict[str, tuple[str, Policy]] = {}
         """By prefix: where the files really are, and the rules that forbid them by that name."""
         for prefix, backend in mounts.virtual.items():
@@ -84,11 +82,16 @@ class MountedPolicy(Policy):
                     folder,
                     _forbidding(rules, [Path(backend.folder)], custom, virtual=True),
                 )
-            self._members[prefix] = member
+            self._backends[prefix] = member
         for name, shell in mounts.shells.items():
             # Nothing there keeps a command from writing, which is what strict mode promises.
             trusted = mode != "strict" and (shell.isolated or options.sandbox == "external")
-            self._runner(name).sandboxed = "external" if trusted or mode == "permissive" else False
+            sandboxed = "external" if trusted or mode == "permissive" else False
+            self._backends[mounts.environments[name]] = self._runner(name).replace(sandboxed=sandboxed)
+
+    @property
+    def _members(self) -> dict[str, Policy]:
+        return {"": self, **self._backends} if self.mounts.local else self._backends
 
     @property
     def claimed(self) -> Sequence[Path]:
@@ -98,7 +101,7 @@ class MountedPolicy(Policy):
         """Refuse what cannot be promised of commands that run in a backend."""
         for name in self.mounts.shells:
             member, where = self._runner(name), f"the environment {name}" if name else "this backend"
-            if not member.offers("Bash"):
+            if not member.offers(SHELL):
                 continue
             off = f'tools={{"deny": ["{name and name + ":"}Bash"]}}'
             for rule in (rule for rule in member.path_denials if not self._lies_elsewhere(rule, member)):
@@ -116,7 +119,7 @@ class MountedPolicy(Policy):
 
     def runs_here(self, arguments: Mapping[str, Any]) -> bool:
         chosen = arguments.get("environment", self.mounts.default)
-        return self.mounts.local and chosen == self.mounts.default and not Policy.switched_off(self, "Bash")
+        return self.mounts.local and chosen == self.mounts.default and not Policy.switched_off(self, SHELL)
 
     def real(self, path: str, access: Access) -> str:
         return super().real(path, access) if self.mounts.on_host(path) else path
@@ -126,7 +129,7 @@ class MountedPolicy(Policy):
         return any(Policy.unreadable(policy, Path(name), secrets_only=secrets_only) for policy, name in names)
 
     def switched_off(self, tool: str) -> str | None:
-        if tool == "Bash":
+        if kind_of(tool) == "execute":
             members = [
                 self._runner(name) for name in self.mounts.environments if self.mounts.runs_commands(name)
             ]
@@ -142,7 +145,7 @@ class MountedPolicy(Policy):
     def judge(self, tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Verdict:
         if denial := self.switched_off(tool):
             return Verdict(denial)
-        if tool == "Bash":
+        if kind_of(tool) == "execute":
             if not self.mounts.runs_commands(name := arguments.get("environment", self.mounts.default)):
                 return Verdict(f"The environment {name} cannot run commands; choose another.")
             parts = [(name, self._runner(name), self._runner(name)._command(arguments))]
@@ -198,12 +201,11 @@ def _forbidding(
 ) -> Policy:
     """Only the path rules that deny or ask, less those like `*.pem`, which hold under any name already."""
     policy = Policy("permissive", levels, folders, custom=custom, virtual=virtual)
-    policy.allow = []
-    policy.deny, policy.ask, policy._hiding = (
-        [rule for rule in rules if rule.anchors and not rule.anchors[0].floats]
-        for rules in (policy.deny, policy.ask, policy._hiding)
+    deny, ask = (
+        tuple(rule for rule in rules if rule.anchors and not rule.anchors[0].floats)
+        for rules in (policy.deny, policy.ask)
     )
-    return policy
+    return policy.replace(allow=(), deny=deny, ask=ask)
 
 
 def _rules_in(name: str | None, levels: Sequence[ToolRules], mounts: Mounts) -> list[ToolRules]:
@@ -216,7 +218,7 @@ def _rules_in(name: str | None, levels: Sequence[ToolRules], mounts: Mounts) -> 
             if scoped[1] not in mounts.environments:
                 raise unknown("environment", scoped[1], filter(None, mounts.environments), f"tools.{kind}")
             if parse_rule(scoped[2], kind, [Path("/")], virtual=True).tools.isdisjoint(
-                {"Bash", *READERS, *WRITERS}
+                {SHELL, *READERS, *WRITERS}
             ):
                 raise ConfigError(f'In the rule "{text}", only Bash and the file tools take an environment.')
             if scoped[1] == name:

@@ -10,17 +10,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from code_agent import processes
+from code_agent._workspace.delivery import Stored, replay, take_back
+from code_agent._workspace.disk import EXECUTABLE, FILE, SYMLINK
+from code_agent._workspace.patch import sections
+from code_agent._workspace.record import ChangeLog
+from code_agent._workspace.shortfall import require_whole
+from code_agent._workspace.undo import undo
 from code_agent.backends.composite import within
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import Kind
 from code_agent.errors import CodeAgentError, ConfigError, TaskError
-from code_agent.workspace.delivery import Stored, replay, take_back
-from code_agent.workspace.disk import EXECUTABLE, FILE, SYMLINK
-from code_agent.workspace.patch import sections
-from code_agent.workspace.record import ChangeLog
-from code_agent.workspace.shortfall import require_whole
-from code_agent.workspace.undo import undo
 
 MODES: dict[Kind, bytes] = {"file": FILE, "executable": EXECUTABLE, "link": SYMLINK}
 

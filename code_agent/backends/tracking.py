@@ -11,20 +11,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from code_agent._workspace import sizes
+from code_agent._workspace.changes import Changes
+from code_agent._workspace.comparing import Secrets, compare
+from code_agent._workspace.git import Git, Processes, Stopped
+from code_agent._workspace.merging import without
+from code_agent._workspace.objects import Entry, Objects, object_id
+from code_agent._workspace.scopes import Scopes
+from code_agent._workspace.tracker import Tracker
 from code_agent.backends.composite import store_of, within
 from code_agent.backends.ignoring import Ignored
+from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import FileInfo, Kind
 from code_agent.backends.restoring import MODES, Restore
 from code_agent.errors import TaskError
+from code_agent.events import FileChange
+from code_agent.permissions.calls import SHELL
 from code_agent.permissions.policy import Policy
-from code_agent.workspace import sizes
-from code_agent.workspace.changes import Changes, FileChange
-from code_agent.workspace.comparing import Secrets, compare
-from code_agent.workspace.git import Git, Processes, Stopped
-from code_agent.workspace.merging import without
-from code_agent.workspace.objects import Entry, Objects, object_id
-from code_agent.workspace.scopes import Scopes
-from code_agent.workspace.tracker import Tracker
 
 T = TypeVar("T")
 _Versions = dict[str, Entry | None]
@@ -36,12 +39,11 @@ class BackendTracker:
     It follows the files that file tools name and, where anything else may write, all that are not ignored.
     """
 
-    def __init__(self, policy: Policy, host: Tracker, storage: Path) -> None:
-        assert policy.mounts
-        self._mounts, self._unreadable, self._storage = policy.mounts, policy.is_secret, storage
+    def __init__(self, policy: Policy, mounts: Mounts, host: Tracker, storage: Path) -> None:
+        self._mounts, self._unreadable, self._storage = mounts, policy.is_secret, storage
         self._keys = [os.fsencode(key) for key in host.keys]
         self._host = host if self._mounts.local else None
-        shells = self._mounts.shells if policy.offers("Bash") else {}
+        shells = self._mounts.shells if policy.offers(SHELL) else {}
         homes = (self._mounts.environments[name] for name in shells)
         self._scanned = [
             each or "/" for each in (self._mounts.virtual if self._mounts.other_writers else homes)

@@ -26,6 +26,10 @@ class Spending:
     def of(usage: Usage) -> "Spending":
         return Spending(usage.total_tokens, usage.cost_usd)
 
+    @property
+    def usage(self) -> Usage:
+        return Usage(input_tokens=self.tokens, cost_usd=self.cost_usd)
+
     def __add__(self, other: "Spending") -> "Spending":
         cost = None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd
         return Spending(self.tokens + other.tokens, cost)

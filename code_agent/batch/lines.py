@@ -9,17 +9,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from code_agent.agent import Agent
-from code_agent.config_file import FORMATS, slip
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.fleet.agent import FleetAgent
-
-if TYPE_CHECKING:
-    from code_agent.plan import Plan
+from code_agent.options import Options
+from code_agent.options.file import FORMATS, slip
 
 Tasks = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 Levels = Sequence[Mapping[str, Any]]
@@ -105,14 +103,13 @@ class _Checker:
         """Where the line would run, once it has passed the checks that can be made here."""
         agent = self._agent
         if isinstance(agent, FleetAgent):
-            request, _ = await asyncio.to_thread(agent._request, prompt, [agent._defaults, *levels])
+            request = await asyncio.to_thread(agent.request, prompt, *levels)
             return [request["repo_url"], request["ref"]]
-        plan = await asyncio.to_thread(agent._plan, prompt, levels)
-        await self._check_session(number, plan)
+        plan = (await asyncio.to_thread(agent.prepare, prompt, *levels)).plan
+        await self._check_session(number, plan.options)
         return [str(plan.repo_path)]
 
-    async def _check_session(self, number: int, plan: "Plan") -> None:
-        options = plan.options
+    async def _check_session(self, number: int, options: Options) -> None:
         if options.session_id is not None:
             raise ConfigError("A task may run again, so it cannot name its session; leave session_id out.")
         if options.resume is None:

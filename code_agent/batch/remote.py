@@ -3,12 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from code_agent.batch import Batch, Record
+from code_agent._runtime.usage import Budget
 from code_agent.batch.folder import Spending
 from code_agent.batch.lines import Line
+from code_agent.batch.local import Batch, Record
 from code_agent.errors import ConfigError, TaskError
 from code_agent.fleet.agent import FleetAgent
-from code_agent.fleet.request import Budget
 from code_agent.fleet.result import FleetResult
 from code_agent.result import Result
 from code_agent.task import Task
@@ -29,10 +29,7 @@ class FleetBatch(Batch):
     async def prepare(self) -> None:
         """One quick error, in place of a failure for each line."""
         if self._pending and self._pending[0].key not in self._strays and not self._exhausted():
-            client = await self._agent._connected()  # it imports Temporal, in a thread
-            from code_agent.fleet.connection import need_workers
-
-            await need_workers(client, self._agent.settings.task_queue)
+            await self._agent.require_workers()
 
     def _may_start(self, line: Line) -> bool:
         return line.key in self._strays or super()._may_start(line)  # only then can the budget stop it
@@ -45,23 +42,17 @@ class FleetBatch(Batch):
             with suppress(ConfigError):  # the server has forgotten it
                 task = await self._agent.attach(stray[0], **own)
                 self._settled += Spending(-stray[1].tokens, -(stray[1].cost_usd or 0))
-        task = started = task or await self._agent._submit(
-            line.prompt, [*self._levels, line.options], self._left()
-        )
+        task = task or await self._agent.start(line.prompt, *self._levels, line.options, budget=self._left())
         self._strays.pop(line.key, None)
-        self.running[task], self._keys[task] = lambda: started.usage, line.key
+        self.running.append(task)
+        self._keys[task] = line.key
         await self._note()
         return task
 
     def _left(self) -> Budget | None:
         """The worker holds the task to this, with no delay and even if this process is gone."""
-        if not (self._tokens or self._usd):
-            return None
-        spent = self._spent()
-        return Budget(
-            tokens=self._tokens and self._tokens - spent.tokens,
-            usd=self._usd and self._usd - (spent.cost_usd or 0),
-        )
+        budget = self._budget
+        return budget and Budget(tokens=budget.tokens, usd=budget.usd, spent=self._spent().usage)
 
     async def _note(self) -> None:
         self._keys = {task: key for task, key in self._keys.items() if task in self.running}
@@ -69,8 +60,8 @@ class FleetBatch(Batch):
             for task in self.running:
                 if not self.cancelled:
                     self._cut.setdefault(task.id, error)
-                task._stop()
-        running = {key: (task.id, Spending.of(self.running[task]())) for task, key in self._keys.items()}
+                task.stop()
+        running = {key: (task.id, Spending.of(task.usage)) for task, key in self._keys.items()}
         await self._save(self._folder.note, self._spent(), self._strays | running)
 
     def _record(self, line: Line, result: Result | None) -> Record:

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from code_agent.cli import exits
-from code_agent.cli.screen import OutputLost, escaped, note
+from code_agent.cli.ui.screen import OutputLost, escaped, note
 from code_agent.errors import CodeAgentError, ConfigError, ConflictError, UnsupportedError
 
 _COMMANDS = {
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        module = import_module(f"{__name__}.{name}")
+        module = import_module(f"{__name__}.commands.{name}")
         command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(main=module.main)
         module.add_arguments(command)

@@ -7,20 +7,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from code_agent._workspace.patch import describe
+from code_agent.adapter.registry import adapter_names
 from code_agent.cli import exits
 from code_agent.cli.advice import in_flags
-from code_agent.cli.approval import Approver
-from code_agent.cli.chat_editor import Editor
 from code_agent.cli.chat_vendors import Vendors, title
-from code_agent.cli.screen import Screen, Span, escaped
-from code_agent.cli.transcript import Transcript, diff_spans, summary
-from code_agent.cli.watch import follow
+from code_agent.cli.ui.approval import Approver
+from code_agent.cli.ui.chat_editor import Editor
+from code_agent.cli.ui.screen import Screen, Span, escaped
+from code_agent.cli.ui.transcript import Transcript, diff_spans, summary
+from code_agent.cli.ui.watch import follow
 from code_agent.errors import CodeAgentError, ConfigError, unknown
-from code_agent.registry import adapter_names
 from code_agent.result import Usage
 from code_agent.sessions.history import undoable
 from code_agent.sessions.records import Message
-from code_agent.workspace.patch import describe
 
 _COMMANDS = {
     "/diff": "show this session's changes that are not undone, turn by turn",
@@ -67,7 +67,9 @@ class Chat:
 
     async def _talk(self) -> None:
         # What is wrong with the flags shows now, not after the first message is typed.
-        plan = await asyncio.to_thread(self._agent._plan, "-", [self._vendors.options, {"on_approval": bool}])
+        plan = (
+            await asyncio.to_thread(self._agent.prepare, "-", self._vendors.options, {"on_approval": bool})
+        ).plan
         self._screen.line(
             escaped(f"{title(self._agent)} in {plan.repo_path}, {plan.policy.mode} mode"), "bold"
         )

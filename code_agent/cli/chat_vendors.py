@@ -5,10 +5,10 @@ from typing import Any
 
 from code_agent.agent import Agent
 from code_agent.cli.choice import choose, standing
-from code_agent.cli.run import rules_and_folders, settings
-from code_agent.config import create_agent
-from code_agent.config_file import read_config
+from code_agent.cli.flags import rules_and_folders, settings
+from code_agent.create import create_agent
 from code_agent.errors import ConfigError
+from code_agent.options.file import read_config
 
 _KEPT = (
     *("repo_path", "additional_directories", "env", "isolation", "permission_mode", "approval_timeout"),

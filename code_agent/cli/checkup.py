@@ -11,13 +11,13 @@ from pathlib import Path
 from subprocess import DEVNULL, STDOUT
 
 from code_agent import processes
+from code_agent._sandbox.machine import sandbox_support
 from code_agent.adapter import Adapter
+from code_agent.adapter.choices import user_config
+from code_agent.adapter.registry import adapter_names
 from code_agent.cli.choice import choose
-from code_agent.cli.screen import Screen
-from code_agent.config import user_config
+from code_agent.cli.ui.screen import Screen
 from code_agent.errors import ConfigError
-from code_agent.permissions.machine import sandbox_support
-from code_agent.registry import adapter_names
 from code_agent.testing import ScriptedModel, built_environment
 
 CHECKS = {

@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from code_agent._runtime.merge import Merged, one_policy
+from code_agent.adapter.registry import adapter_class
 from code_agent.agent import Agent
-from code_agent.cli.screen import note
-from code_agent.config import create_agent
-from code_agent.config_file import read_config
-from code_agent.levels import Merged, one_policy
+from code_agent.cli.ui.screen import note
+from code_agent.create import create_agent
 from code_agent.options import ToolRules
-from code_agent.registry import adapter_class
+from code_agent.options.file import read_config
 
 
 class _Notes(logging.Handler):

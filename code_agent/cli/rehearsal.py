@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from code_agent._sandbox.machine import sandbox_support
 from code_agent.adapter import Adapter
 from code_agent.agent import Agent
-from code_agent.cli.screen import Screen
-from code_agent.cli.transcript import Transcript, summary
-from code_agent.cli.watch import watch
+from code_agent.cli.ui.screen import Screen
+from code_agent.cli.ui.transcript import Transcript, summary
+from code_agent.cli.ui.watch import watch
 from code_agent.errors import CodeAgentError
 from code_agent.permissions.calls import ApprovalRequest
-from code_agent.permissions.machine import sandbox_support
 from code_agent.testing import ScriptedModel, built_environment, edit, read, say, shell
 
 _SAMPLE = Path(__file__).with_name("sample-repo")

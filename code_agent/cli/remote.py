@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from code_agent.cli import exits
 from code_agent.cli.arguments import filled
-from code_agent.cli.screen import OutputLost, Screen, escaped, note
+from code_agent.cli.ui.screen import OutputLost, Screen, escaped, note
 from code_agent.errors import CodeAgentError, ConfigError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def add_patch_flag(group: Any) -> None:
 
 
 def config_of(args: argparse.Namespace) -> Path | None:
-    from code_agent.config import user_config
+    from code_agent.adapter.choices import user_config
 
     return Path(args.config) if args.config else user_config()
 
@@ -91,7 +91,7 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
 
 def written(args: argparse.Namespace) -> dict[str, Any]:
     """The config file's own keys."""
-    from code_agent.config_file import read_config
+    from code_agent.options.file import read_config
 
     content = read_config(config) if (config := config_of(args)) else None
     return content if isinstance(content, dict) else {}
@@ -100,7 +100,7 @@ def written(args: argparse.Namespace) -> dict[str, Any]:
 def fleet_agent(args: argparse.Namespace, options: dict[str, Any]) -> "FleetAgent":
     """`options` are those of the flags that a local task has too."""
     from code_agent.cli.choice import show_log
-    from code_agent.config import create_agent
+    from code_agent.create import create_agent
     from code_agent.fleet.agent import FleetAgent
     from code_agent.fleet.request import check_defaults
 
@@ -136,11 +136,11 @@ def show(
     import asyncio
 
     from code_agent.cli.advice import in_flags
-    from code_agent.cli.approval import Approver, can_ask
-    from code_agent.cli.lines import JsonLines
     from code_agent.cli.signals import stopped_by_signals
-    from code_agent.cli.transcript import Transcript, summary
-    from code_agent.cli.watch import follow
+    from code_agent.cli.ui.approval import Approver, can_ask
+    from code_agent.cli.ui.lines import JsonLines
+    from code_agent.cli.ui.transcript import Transcript, summary
+    from code_agent.cli.ui.watch import follow
 
     _check_patch(args.patch, taken=answers or args.json)
     answers &= not args.json

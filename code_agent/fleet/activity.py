@@ -15,11 +15,13 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
+from code_agent._features.checkpoints import Checkpoints
+from code_agent._runtime.usage import Budget
+from code_agent._workspace.worktree import remove_tree
 from code_agent.adapter import Adapter
 from code_agent.agent import Agent
 from code_agent.errors import CodeAgentError, ConfigError, TaskError, UnsupportedError
 from code_agent.fleet import cloning
-from code_agent.fleet.attempt import Attempt, carry_on
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.connection import reason
 from code_agent.fleet.log import Log, patiently
@@ -27,8 +29,9 @@ from code_agent.fleet.outbox import Outbox
 from code_agent.fleet.record import ENDED_OUTSIDE, Record, Word
 from code_agent.fleet.request import Request
 from code_agent.fleet.workflows import Job, Summary, gave_up
+from code_agent.prompts import carry_on
 from code_agent.sessions.records import Message
-from code_agent.workspace.worktree import _remove
+from code_agent.task import Task
 
 log = logging.getLogger("code_agent")
 
@@ -48,8 +51,8 @@ class Shift:
         self._log = Log(activity.client(), job.task_id, info.task_queue)
         self._seconds: float = next(iter(info.heartbeat_details), 0.0)
         """How long the task has run. The log does not have the time since its last entry."""
-        self._run: Attempt | None = None
-        self._starting: asyncio.Task[Attempt] | None = None
+        self._run: Task | None = None
+        self._starting: asyncio.Task[Task] | None = None
         self._listening: asyncio.Task[None] | None = None
         self._cancelled = self._leaving = self._drained = False
         self._fault: BaseException | None = None
@@ -60,7 +63,7 @@ class Shift:
         working = asyncio.create_task(self._work())
         patience, stopped = max(self._job.heartbeat_timeout, 1), math.inf
         while not working.done():
-            activity.heartbeat(self._run.seconds if self._run else self._seconds)
+            activity.heartbeat(self._outbox.checkpoints.seconds if self._run else self._seconds)
             try:
                 await asyncio.wait([working], timeout=patience / 4)
             except asyncio.CancelledError:
@@ -143,7 +146,7 @@ class Shift:
                 return await self._end(Word("end", text=str(error), attempt=self._number, code="bad_request"))
             self._beside(outbox.keep_sending())
             self._beside(self._steer(run))
-            result = await run.result()
+            result = await run.wait_or_cancel()
             if self._fault:
                 raise self._fault
             if self._leaving and not self._cancelled and result.status == "cancelled":
@@ -154,14 +157,14 @@ class Shift:
             log.info("Task %s: %s.", task_id, result.status)
             return await self._summary()
 
-    async def _start(self, lost: TaskError | None) -> Attempt:
+    async def _start(self, lost: TaskError | None) -> Task:
         record, outbox = self._log.record, self._outbox
         request = _request(self._job.request)
         folder = cloning.new_folder()
         admitted = await asyncio.to_thread(
             self._ceiling.admit, request, folder, outbox.ask if self._job.approvals else None
         )
-        self._exits.push_async_callback(asyncio.to_thread, _remove, folder)
+        self._exits.push_async_callback(asyncio.to_thread, remove_tree, folder)
         ref = outbox.commit or request.ref
         outbox.commit = await cloning.clone(request.repo_url, ref, folder, repos=self._ceiling.repos)
         if (agent := self._agents.get(key := tuple(admitted.adapters))) is None:
@@ -173,19 +176,21 @@ class Shift:
         history = await asyncio.to_thread(lambda: [Message.from_json(each) for each in record.messages])
         begun = any(each.role != "user" for each in history)
         prompt = carry_on(admitted.prompt) if begun else admitted.prompt
-        plan = await asyncio.to_thread(admitted.plan, agent, prompt)
+        prepared = await asyncio.to_thread(admitted.prepare, agent, prompt)
         self._seconds = max(self._seconds, record.latest.seconds)
-        self._run = outbox.run = Attempt(
+        outbox.checkpoints = Checkpoints(
             self._job.task_id,
-            plan,
-            agent._equipment(live=False),
-            record,
-            history,
             outbox.save,
-            before=self._seconds,
-            budget=request.budget,
-            lost=lost,
+            messages=history,
+            patches=record.patches,
+            steps=record.steps,
+            seconds=self._seconds,
+            text=record.text,
+            failure=lost,
         )
+        budget = Budget(tokens=request.budget.tokens, usd=request.budget.usd) if request.budget else None
+        self._run = await agent.launch(prepared, budget=budget, checkpoints=outbox.checkpoints)
+        self._exits.callback(agent.forget, self._run)
         said = [each.text for each in history if each.role == "user"]
         for id, text in list(record.sent.items()):
             if id not in record.heard or not any(text in each for each in said):
@@ -206,11 +211,11 @@ class Shift:
             elif word and word.kind in ("thinking", "allow", "deny") and self._run:
                 self._outbox.answer(word)
 
-    async def _steer(self, run: Attempt) -> None:
+    async def _steer(self, run: Task) -> None:
         with suppress(CodeAgentError):  # it has ended, which the sender learns from the log
             while True:
                 id, text = await self._sent.get()
-                await run.dialogue.send(text)
+                await run.send(text)
                 self._outbox.heard(id)
 
     async def _close_if_orphaned(self) -> None:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic.alias_generators import to_snake
 
+from code_agent._system.loading import loading
+from code_agent._system.loops import shielded
 from code_agent.adapter import Capabilities
 from code_agent.agent import Agent, AnyTool, _agents, _running
 from code_agent.errors import ConfigError, UnsupportedError
-from code_agent.fleet.request import Budget, Callbacks, check_defaults, make_request
+from code_agent.fleet.request import BudgetLeft, Callbacks, check_defaults, make_request
 from code_agent.fleet.settings import parse_settings
-from code_agent.loading import loading
 from code_agent.options import parse_options
 from code_agent.prompts import Prompt
 from code_agent.result import Result
@@ -24,6 +25,7 @@ from code_agent.sessions.catalog import Sessions
 if TYPE_CHECKING:
     from temporalio.client import Client
 
+    from code_agent._runtime.usage import Budget
     from code_agent.fleet.task import FleetTask
 
 MAX_REQUEST = 1_900_000
@@ -44,7 +46,7 @@ class FleetAgent(Agent):
         check_defaults(choice, [defaults])
         self._choice, self._defaults = choice, defaults
         self.adapters, self.sessions = [], Sessions(None)
-        self._max_concurrency, self._closes = None, 0
+        self._max_concurrency, self.times_closed = None, 0
         self._begin()
         _agents.add(self)
 
@@ -66,7 +68,7 @@ class FleetAgent(Agent):
     def add_tool(self, function: AnyTool) -> AnyTool:
         _refuse("add_tool", "register the function on the worker, and name it in custom_tools")
 
-    def _plan(self, prompt: Prompt, options: Sequence[Mapping[str, Any]]) -> NoReturn:
+    def prepare(self, prompt: Prompt, *levels: Mapping[str, Any], **_: Any) -> NoReturn:
         _refuse("race", "it needs a folder on this machine")
 
     async def attach(
@@ -122,25 +124,32 @@ class FleetAgent(Agent):
             tasks: list[Any] = list(self._tasks.values())
         return [task for task in tasks if not task._detached and task._loop.is_running()]
 
-    async def _start(
-        self, prompt: Prompt, options: Sequence[Mapping[str, Any]], sessions: Sessions, *, live: bool = False
-    ) -> "FleetTask":
-        return await self._submit(prompt, options)
+    def request(self, prompt: Prompt, *levels: Mapping[str, Any]) -> dict[str, Any]:
+        """What `start` would send, once it has passed the checks that can be made here. It blocks."""
+        return self._request(prompt, [self._defaults, *levels])[0]
 
-    async def _submit(
-        self, prompt: Prompt, options: Sequence[Mapping[str, Any]], budget: Budget | None = None
+    async def require_workers(self) -> None:
+        """Raise ConfigError unless a worker listens."""
+        client = await self._connected()
+        from code_agent.fleet.connection import need_workers
+
+        if time.monotonic() - self._workers_seen > _WORKERS_SEEN_S:
+            await need_workers(client, self.settings.task_queue)
+            self._workers_seen = time.monotonic()
+
+    async def start(
+        self, prompt: Prompt, *options: Mapping[str, Any], budget: "Budget | None" = None
     ) -> "FleetTask":
-        closes, levels = self._closes, [self._defaults, *options]
+        """The worker holds the task to what `budget` has left now, even if this process is gone."""
+        closes, levels = self.times_closed, [self._defaults, *options]
         request, callbacks = await asyncio.to_thread(self._request, prompt, levels, budget)
         client, settings = await self._connected(), self.settings
-        from code_agent.fleet.connection import explained, need_workers
+        from code_agent.fleet.connection import explained
         from code_agent.fleet.log import Log
         from code_agent.fleet.record import Word
         from code_agent.fleet.workflows import TASK_TIMEOUT, Job, TaskWorkflow
 
-        if time.monotonic() - self._workers_seen > _WORKERS_SEEN_S:
-            await need_workers(client, settings.task_queue)
-            self._workers_seen = time.monotonic()
+        await self.require_workers()
         job = Job(
             uuid.uuid4().hex,
             request,
@@ -170,20 +179,24 @@ class FleetAgent(Agent):
         try:
             task = await asyncio.shield(submitting)
         except asyncio.CancelledError:  # nobody would know its id
-            with suppress(ConfigError):
+            with suppress(ConfigError), shielded():
                 await (await submitting).cancel()
             raise
-        if closes != self._closes:
-            task._stop()
+        if closes != self.times_closed:
+            task.stop()
         return task
 
     def _request(
-        self, prompt: Prompt, levels: Sequence[Mapping[str, Any]], budget: Budget | None = None
+        self, prompt: Prompt, levels: Sequence[Mapping[str, Any]], budget: "Budget | None" = None
     ) -> tuple[dict[str, Any], Callbacks]:
         request, callbacks = make_request(prompt, self._choice, levels)
         for name in sorted(callbacks.keys() - {"on_event", "on_approval"}):
             _refuse(name, "only events and approvals come back from a worker; set it in the worker's config")
-        data = request.model_copy(update={"budget": budget}).model_dump(mode="json")
+        left = budget and BudgetLeft(
+            tokens=budget.tokens and budget.tokens - budget.spent.total_tokens,
+            usd=budget.usd and budget.usd - (budget.spent.cost_usd or 0),
+        )
+        data = request.model_copy(update={"budget": left}).model_dump(mode="json")
         if not self.settings.storage and (size := len(json.dumps(data))) > MAX_REQUEST:
             from code_agent.fleet.storage import SET_STORAGE
 

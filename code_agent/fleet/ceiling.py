@@ -1,36 +1,35 @@
 """What a worker lets a request do. A request may come from anyone's workflow, so nothing in it is trusted."""
 
-import hashlib
 import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 from urllib.parse import urlsplit
 
 from pydantic.alias_generators import to_snake
 
+from code_agent._runtime.merge import _PER_ADAPTER, Merged, _by_key, merge
+from code_agent._system.callbacks import invoke
 from code_agent.adapter import Adapter
+from code_agent.adapter.registry import adapter_names
 from code_agent.agent import Agent
-from code_agent.callbacks import invoke
-from code_agent.config import create_agent
+from code_agent.agent.configured import local_agent
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.fleet.cloning import check_allowed
 from code_agent.fleet.objections import EXAMINED, FREE, LIMITS, SWITCHES, WORKERS, objections
 from code_agent.fleet.privacy import NO_GIT_CONFIG, USUAL_VARIABLES, hiding_rules, shared_variables
 from code_agent.fleet.request import NOT_ON_A_FLEET, Request, check_repo, server_names
-from code_agent.levels import _PER_ADAPTER, Merged, _by_key, merge
 from code_agent.options import Mode, Options, parse_options
 from code_agent.permissions.calls import ApprovalRequest, Deny
 from code_agent.prompts import Parts
-from code_agent.registry import adapter_names
 from code_agent.tools.functions import as_tool
 from code_agent.tools.tool import Tool
 
 if TYPE_CHECKING:
-    from code_agent.plan import Plan
+    from code_agent._runtime.feature import PreparedTask
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 
@@ -46,13 +45,10 @@ class Admitted:
     levels: list[dict[str, Any]]
     repo_url: str
 
-    def plan(self, agent: Agent, prompt: Parts) -> "Plan":
+    def prepare(self, agent: Agent, prompt: Parts) -> "PreparedTask":
         """Commands get few of the worker's variables, and notes belong to the repo's URL. It blocks."""
-        plan = agent._plan(prompt, self.levels)
-        if plan.memory:
-            notes, url = plan.memory._memory, self.repo_url.rstrip("/").removesuffix(".git")
-            notes.path = notes.path.with_stem(hashlib.sha256(url.encode()).hexdigest()[:32])
-        return replace(plan, inherits=USUAL_VARIABLES.fullmatch)
+        url = self.repo_url.rstrip("/").removesuffix(".git")
+        return agent.prepare(prompt, *self.levels, repo_id=url, inherits=USUAL_VARIABLES.fullmatch)
 
 
 class Ceiling:
@@ -138,7 +134,7 @@ class Ceiling:
         agent = self._agent(None)
         with tempfile.TemporaryDirectory() as folder:
             own = {"repo_path": folder, "permission_mode": "strict" if self.mode == "strict" else None}
-            agent._plan("-", [own, self._last_word(agent.standing()[0].options, None)])
+            agent.prepare("-", own, self._last_word(agent.standing()[0].options, None))
 
     def _agent(self, name: str | None) -> Agent:
         """The worker's config with that adapter. Its tasks share the adapter's processes."""
@@ -148,13 +144,13 @@ class Ceiling:
 
     def _new_agent(self, name: str | None) -> Agent:
         if name is None:
-            return create_agent(self._config, store=None, temporal=False)
+            return local_agent(self._config, store=None)
         if name not in adapter_names():  # or it could be the path of a config file
             raise unknown("adapter", name, adapter_names(), "the request")
         if isinstance(self._config, str) and self._config in adapter_names():
-            return create_agent(name, store=None)
+            return local_agent(name, store=None)
         config = [self._config] if isinstance(self._config, Adapter) else self._config
-        agent = create_agent(config, adapter=name, store=None, temporal=False)
+        agent = local_agent(config, adapter=name, store=None)
         if (key := agent.standing()[0].options.api_key) and (usual := self._agents.get(None)):
             owners = [
                 it.name
@@ -173,7 +169,7 @@ class Ceiling:
         return [
             {name: getattr(usual[0].options, name) for name in names},
             *({"tools": {"allow": each.allow, "deny": each.deny, "ask": each.ask}} for each in rules),
-            _given(agent._shared),
+            _given(agent.shared),
             _given(agent.defaults),
             {"permission_mode": "strict"} if self.mode == "strict" else {},
         ]

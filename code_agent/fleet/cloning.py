@@ -10,9 +10,9 @@ from subprocess import DEVNULL, PIPE
 from urllib.parse import unquote
 
 from code_agent import processes
+from code_agent._system.programs import find_program
 from code_agent.errors import ConfigError
 from code_agent.fleet.request import check_repo
-from code_agent.programs import find_program
 
 TIMEOUT = 600.0
 ANSWER_S = 15.0

@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
+from code_agent._runtime.merge import Merged
 from code_agent.fleet.request import CALLBACKS
-from code_agent.levels import Merged
 from code_agent.options import Options
 from code_agent.permissions.calls import WEB
-from code_agent.permissions.planting import guarded_names
 from code_agent.permissions.policy import Policy
 from code_agent.permissions.rules import parse_rule
+from code_agent.permissions.runs_later import guarded_names
 
 # Each option is in one class, or in NOT_ON_A_FLEET. One that is in none is refused.
 FREE = {"reasoning", "profile", "temperature", "system_prompt", "output_schema", "isolation"}
@@ -27,7 +27,7 @@ SWITCHES = {"network", "private_addresses", "sandbox", "trust_repo", "debug", "t
 EXAMINED = {"permission_mode", "tools", "env", "check", "model", "agents", "vendor", "mcp", "custom_tools"}
 WORKERS = {
     *("repo_path", "additional_directories", "include_ignored", "resume", "fork", "session_id"),
-    *("api_key", "auth", "base_url", *CALLBACKS),
+    *("api_key", "auth", "base_url", "hooks", *CALLBACKS),
 }
 """Only the worker sets these."""
 

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from code_agent._features.checkpoints import Checkpoints
+from code_agent._workspace.patch import sections
 from code_agent.events import ErrorEvent
 from code_agent.fleet.log import INLINE_PIECE, STORED_PIECE, Log
 from code_agent.fleet.record import Ending, Entry, Question, Word, dump
@@ -20,10 +21,6 @@ from code_agent.fleet.storage import SET_STORAGE
 from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
 from code_agent.permissions.protected import _MODEL_KEY, MIN_KEY_LENGTH
 from code_agent.result import Result
-from code_agent.workspace.patch import sections
-
-if TYPE_CHECKING:
-    from code_agent.fleet.attempt import Attempt
 
 log = logging.getLogger("code_agent")
 
@@ -35,13 +32,12 @@ _MUCH = 4 << 20
 class Outbox:
     """Each entry holds only what is new, so the log grows as the task does."""
 
-    run: "Attempt"
+    checkpoints: Checkpoints
 
     def __init__(self, log: Log, attempt: int, *, patience: float, stores: bool) -> None:
         self._log, self._attempt, self._patience, self._stores = log, attempt, patience, stores
         self.commit = log.record.latest.commit
-        self._events = self._calls = self._denials = self._bytes = 0
-        self._messages, self._steps = len(log.record.messages), len(log.record.steps)
+        self._bytes = 0
         self._only: bytes | None = None if log.record.patches else b""
         """The one patch that the log has, if it has no more."""
         self._heard: list[str] = []
@@ -50,37 +46,34 @@ class Outbox:
         self._answers: dict[str, asyncio.Queue[Word]] = {}
         self._fault: Exception | None = None
         """Why an entry was lost. None may follow it, or the log would have a gap."""
-        self._news = asyncio.Event()
         self._in_order = asyncio.Lock()
         self._sending: set[asyncio.Task[None]] = set()
 
     async def keep_sending(self) -> None:
         """Until cancelled. The first event after a pause goes at once."""
-        run = self.run
-        run.stream.observers.append(lambda _: self._news.set())
         while True:
-            self._news.clear()
+            self.checkpoints.changed.clear()
             await self.save()
             await asyncio.sleep(BATCH_S)
-            # Observers are not told of metrics, and a request's usage may come with no event at all.
-            if (len(run.stream.events), len(run.meter.steps)) == (self._events, self._steps):
+            if not self.checkpoints.has_news:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_QUIET_S):
-                        await self._news.wait()
+                        await self.checkpoints.changed.wait()
 
     async def save(self) -> None:
         """Send all that is new. Cancelling this does not cut an entry short."""
-        await self._send(lambda: self._take() if self.run.own_events is None else None)
+        await self._send(lambda: None if self.checkpoints.concluded else self._take())
 
     async def finish(self, result: Result | None) -> None:
         """The last entry. Without a result, it leaves the task for another worker."""
 
         def last() -> Entry:
-            entry = self._take(None if result else self.run.own_events) or self._blank()
+            entry = self._take(ending=result is not None, always=True)
+            assert entry
             if result:
                 entry.unreadable += [file.path for file in result.files if not file.diff]
                 patch = self._keyless(result.patch, entry)
-                same = patch == self._only or not self.run.restored
+                same = patch == self._only or not self.checkpoints.restored
                 entry.ending = Ending(
                     status=result.status,
                     text=result.text,
@@ -102,7 +95,7 @@ class Outbox:
 
     def heard(self, id: str) -> None:
         self._heard.append(id)
-        self._news.set()
+        self.checkpoints.changed.set()
 
     def answer(self, word: Word) -> None:
         if answers := self._answers.get(word.id):
@@ -134,7 +127,7 @@ class Outbox:
                         await self._write(data)
                     except Exception as error:
                         self._fault = error
-                        self._news.set()
+                        self.checkpoints.changed.set()
                         raise
 
         self._sending.add(sending := asyncio.create_task(send()))
@@ -145,42 +138,39 @@ class Outbox:
     async def _write(self, data: bytes) -> None:
         self._bytes, before = self._bytes + len(data), self._bytes
         if not self._stores and before < _MUCH <= self._bytes:
-            log.warning("Task %s puts over 4 MB into Temporal's history. %s", self.run.task_id, SET_STORAGE)
+            log.warning(
+                "Task %s puts over 4 MB into Temporal's history. %s",
+                self.checkpoints.earlier.task_id,
+                SET_STORAGE,
+            )
         await self._log.write(self._attempt, data, STORED_PIECE if self._stores else INLINE_PIECE)
 
-    def _blank(self) -> Entry:
-        run = self.run
-        return Entry(
-            usage=run.meter.usage(),
-            seconds=run.seconds,
-            adapter=run.dialogue.leg.adapter.name,
+    def _take(self, *, ending: bool = True, always: bool = False) -> Entry | None:
+        """None if nothing is new, unless `always`."""
+        new = self.checkpoints.take(ending=ending)
+        entry = Entry(
+            events=new.events,
+            steps=new.steps,
+            denials=new.denials,
+            calls=[replace(call, output="") for call in new.calls],
+            usage=new.usage,
+            seconds=new.seconds,
+            adapter=new.adapter,
             commit=self.commit,
-            workspace=str(run.plan.policy.folders[0]),
+            workspace=new.workspace,
         )
-
-    def _take(self, events: int | None = None) -> Entry | None:
-        run, entry = self.run, self._blank()
-        run.mark()
-        known, patches = run.checkpoint
-        run.checkpoint = known, []
-        entry.events = run.stream.events[self._events : events]
-        self._events += len(entry.events)
-        for patch in filter(None, (self._keyless(each, entry) for each in patches)):
+        for patch in filter(None, (self._keyless(each, entry) for each in new.patches)):
             self._only = patch if self._only == b"" else None
             entry.patches.append(base64.b64encode(patch).decode())
         # The next attempt has the pictures in its request, and the net patch in the steps.
-        messages = (each for each in run.recorder.history[self._messages : known] if each.role != "patch")
+        messages = (each for each in new.messages if each.role != "patch")
         entry.messages = [replace(each, images=()).to_json() for each in messages]
         entry.unreadable = [each.path for each in entry.events if each.type == "diff" and not each.diff]
-        entry.steps, entry.denials = run.meter.steps[self._steps :], run.denials[self._denials :]
-        entry.calls = [replace(call, output="") for call in run.tool_calls[self._calls :]]
         entry.heard, self._heard = self._heard, []
         if self._questions != self._asked:
             entry.questions = self._asked = dict(self._questions)
-        self._messages = known
-        self._steps, self._calls, self._denials = len(run.meter.steps), len(run.tool_calls), len(run.denials)
         news = entry.events or entry.messages or entry.patches or entry.steps or entry.heard
-        return entry if news or entry.questions is not None else None
+        return entry if always or news or entry.questions is not None else None
 
     @cached_property
     def _keys(self) -> set[str]:
@@ -190,7 +180,7 @@ class Outbox:
             for name, value in os.environ.items()
             if _MODEL_KEY.fullmatch(name) or name == "TEMPORAL_API_KEY"
         )
-        return {*self.run.plan.keys, *(key for key in held if len(key) >= MIN_KEY_LENGTH)}
+        return {*self.checkpoints.keys, *(key for key in held if len(key) >= MIN_KEY_LENGTH)}
 
     def _keyless(self, patch: bytes, entry: Entry) -> bytes:
         """A patch cannot have a key blanked and still apply, so a file that shows one is left out."""

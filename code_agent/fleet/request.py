@@ -29,6 +29,7 @@ _KEYS = ("api_key", "auth")
 _NO_KEYS = "keys never enter workflow history; give it to the worker"
 _STAYS = {
     **dict.fromkeys(_KEYS, _NO_KEYS),
+    "hooks": "a hook is a function of this process; give it to the worker",
     **dict.fromkeys(("base_url", "binary"), "a worker uses its own; put it in the worker's config"),
     **dict.fromkeys(("additional_directories", "include_ignored"), "a worker has only its clone of the repo"),
     **dict.fromkeys(("resume", "fork", "session_id"), "a task on a worker starts a session of its own"),
@@ -64,7 +65,7 @@ class Choice(_Data):
         return {"name": given} if isinstance(given, str) else given
 
 
-class Budget(_Data):
+class BudgetLeft(_Data):
     """What a batch had left when it sent the task. Unlike a limit, it may be above the worker's own."""
 
     tokens: int | None = None
@@ -82,7 +83,7 @@ class Request(_Data):
     """Several are a failover chain. With none, the worker chooses."""
     options: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
     """Run options, level by level; later ones win. Tools and MCP servers are the worker's, by name."""
-    budget: Budget | None = None
+    budget: BudgetLeft | None = None
 
     @model_validator(mode="after")
     def _holds_no_key(self) -> Self:
@@ -185,7 +186,7 @@ def _chain(choice: object) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, 
     from pathlib import Path
 
     from code_agent.adapter import Adapter
-    from code_agent.config_file import FORMATS, read_config
+    from code_agent.options.file import FORMATS, read_config
 
     if choice is None:
         return [], {}
@@ -211,7 +212,7 @@ def _chain(choice: object) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, 
 
 def _as_options(adapter: str, given: dict[str, Any]) -> dict[str, Any]:
     """With the arguments of the adapter's own constructor as run options, if it is installed here."""
-    from code_agent.registry import adapter_class, adapter_names
+    from code_agent.adapter.registry import adapter_class, adapter_names
 
     if not given or adapter not in adapter_names():
         return given
@@ -277,7 +278,7 @@ def _given(section: BaseModel) -> dict[str, Any]:
 
 
 def _plain(value: object, where: str) -> Any:
-    from code_agent.section import Section
+    from code_agent.options.section import Section
 
     if isinstance(value, Section):
         value = _given(value)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from code_agent._workspace.disk import display
+from code_agent._workspace.patch import describe
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.result import Delivery, Result
-from code_agent.workspace.disk import display
-from code_agent.workspace.patch import describe
 
 if TYPE_CHECKING:
     from code_agent.fleet.record import Record

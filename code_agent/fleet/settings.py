@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_snake
 
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.options import Key
-from code_agent.section import NO_FLAG, Count, Section
+from code_agent.options.section import NO_FLAG, Count, Section
 
 TASK_QUEUE = "code-agent"
 

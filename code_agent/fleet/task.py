@@ -17,7 +17,9 @@ from temporalio.api.enums.v1 import EventType, WorkflowTaskFailedCause
 from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError
 
-from code_agent.callbacks import being_cancelled, invoke
+from code_agent._runtime.event_log import EventStream
+from code_agent._system.callbacks import being_cancelled, invoke
+from code_agent._system.loops import on_loop
 from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.events import ErrorEvent, StatusEvent
 from code_agent.fleet.connection import explained, reason
@@ -26,11 +28,9 @@ from code_agent.fleet.record import ENDED_OUTSIDE, Question, Word
 from code_agent.fleet.request import Callbacks
 from code_agent.fleet.result import result_of
 from code_agent.fleet.storage import SET_STORAGE
-from code_agent.loops import on_loop
 from code_agent.permissions.calls import Allow, Deny
 from code_agent.prompts import parts_of
 from code_agent.result import Result, Usage
-from code_agent.stream import EventStream
 from code_agent.task import Task
 
 log = logging.getLogger("code_agent")
@@ -62,8 +62,7 @@ class FleetTask(Task):
         self.id = self.session_id = task_id
         self.workspace = Path(os.devnull)
         """The clone's path on the worker, once there is one."""
-        self.usage = Usage()
-        """So far."""
+        self._usage = Usage()
         self.stream = EventStream(task_id)
         self.stream.phase = "queued"
         self.attached = until is not None
@@ -77,6 +76,10 @@ class FleetTask(Task):
         """Set, and replaced, whenever more of the log has been read."""
         self._follow(self._finish_remotely(task_log, until, on_finish), callbacks.get("on_event"))
         self._result.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage
 
     async def send(self, text: str) -> None:
         if not isinstance(text, str):
@@ -107,7 +110,7 @@ class FleetTask(Task):
                 return
         raise CodeAgentError("The task has ended; start another to say more.")
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._log and not self._stopping:
             self._stopping = True
             self._errand(self._cancel_remotely(self._log))
@@ -173,7 +176,7 @@ class FleetTask(Task):
     def _publish(self, task_log: Log) -> None:
         record = task_log.record
         events, record.events = record.events, []
-        self.workspace, self.usage = Path(record.latest.workspace or os.devnull), record.latest.usage
+        self.workspace, self._usage = Path(record.latest.workspace or os.devnull), record.latest.usage
         for event in events:
             self.stream.push(event, event.time)
         self._read.set()

@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
+from code_agent._system.loading import loading
 from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.settings import parse_settings
-from code_agent.loading import loading
 
 if TYPE_CHECKING:
     import temporalio.worker
@@ -108,9 +108,9 @@ class Worker:
 
             import code_agent.fleet.activity
             import code_agent.fleet.connection  # noqa: F401
+            from code_agent._runtime.usage import load_prices
             from code_agent.fleet.record import parsers
             from code_agent.fleet.storage import local_folder
-            from code_agent.meter import load_prices
 
             parsers()
         load_prices()

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+SHELL = "Bash"
 READERS = frozenset({"Read", "ReadMany", "Grep", "Glob", "LS", "Tree", "NotebookRead"})
 WRITERS = frozenset({"Write", "Edit", "MultiEdit", "NotebookEdit", "Delete", "Move", "Copy"})
 WEB = frozenset({"WebFetch", "WebSearch"})
 STATEFUL = frozenset({"TodoWrite", "TodoRead", "BashOutput", "KillShell"})
 """They leave files alone, but share the task's state."""
 HARMLESS = STATEFUL | {"Agent"}
-BUILT_IN = READERS | WRITERS | WEB | HARMLESS | {"Bash"}
+BUILT_IN = READERS | WRITERS | WEB | HARMLESS | {SHELL}
 MCP_RESOURCES = ("ListMcpResources", "ReadMcpResource")
 TEAM = (
     *("TeamCreate", "TeamDelete", "TeamWait", "TeamApply", "SendMessage"),
@@ -39,6 +40,26 @@ _PATHS: dict[str, dict[str, Access]] = {
     "Move": {"file_path": "unlink", "destination": "write"},
     "Copy": {"file_path": "read", "destination": "write"},
 }
+
+
+Kind = Literal["read", "edit", "execute", "fetch", "think", "other"]
+"""What a call does. `think` touches nothing by itself, and `other` is a tool that is not built in."""
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(READERS, "read"),
+    **dict.fromkeys(WRITERS, "edit"),
+    **dict.fromkeys(WEB, "fetch"),
+    **dict.fromkeys((*HARMLESS, OUTPUT), "think"),
+    SHELL: "execute",
+}
+
+
+class BadInput(Exception):
+    """A call's arguments make no sense, so it cannot be judged."""
+
+
+def kind_of(tool: str) -> Kind:
+    return _KINDS.get(tool, "other")
 
 
 def path_arguments(tool: str) -> Mapping[str, Access]:
@@ -74,6 +95,10 @@ class Call:
     vendor_name: str
     read_only: bool = False
     """For a tool of the adapter's own that is not a built-in one: whether it changes nothing."""
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.name)
 
 
 @dataclass(frozen=True, slots=True)

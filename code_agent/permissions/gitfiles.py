@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 
 STEERING = (
     *("config", "config.worktree", "commondir"),
@@ -183,3 +184,7 @@ def _line(key: str, value: str | None) -> str:
     middle, has_middle, name = rest.rpartition(".")
     head = f"[{section} {quoted(middle)}]" if has_middle else f"[{section}]"
     return f"{head}\n\t{name}\n" if value is None else f"{head}\n\t{name} = {quoted(value)}\n"
+
+
+def enclosing_trees(path: str) -> list[str]:
+    return [str(folder) for folder in Path(path).parents if os.path.lexists(folder / ".git")]

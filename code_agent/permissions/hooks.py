@@ -5,14 +5,19 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from code_agent.callbacks import invoke
+from pydantic.alias_generators import to_camel
+
+from code_agent._system.callbacks import invoke
 from code_agent.errors import ConfigError, unknown
 from code_agent.permissions.calls import BUILT_IN, WRITERS, Deny
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")
+TURN_EVENTS = ("UserPromptSubmit", "Stop", "PreCompact")
 
+_REASONS = ("permissionDecisionReason", "reason", "message", "stopReason")
+_REPLACES = ("updatedtooloutput", "updatedmcptooloutput")
 _LIST = re.compile(r"[\w|, -]+")
 
 
@@ -80,6 +85,40 @@ class Hook:
         if answer is False or isinstance(answer, Deny) or getattr(answer, "behavior", None) == "deny":
             return {"decision": "block", "reason": getattr(answer, "reason", getattr(answer, "message", ""))}
         return answer if isinstance(answer, Mapping) else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What a hook answered, in any of the spellings that Claude Code's hooks and callbacks have."""
+
+    decisions: set[Any]
+    reason: str
+    ends_task: bool
+    context: str
+    """For the model."""
+    input: Mapping[str, Any] | None
+    replaces: str | None
+    """The key by which it tries to replace a tool's output."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        outer = {to_camel(key): value for key, value in given.items()}
+        inner = {to_camel(key): value for key, value in (outer.get("hookSpecificOutput") or outer).items()}
+        reasons = (each.get(key) for key in _REASONS for each in (inner, outer))
+        replaced = (key for key in inner if key.lower() in _REPLACES and inner[key] is not None)
+        return cls(
+            decisions={inner.get("permissionDecision"), outer.get("decision"), outer.get("behavior")}
+            - {None},
+            reason=str(next(filter(None, reasons), "")),
+            ends_task=False in (outer.get("continue"), outer.get("continue_")),
+            context=str(inner.get("additionalContext") or ""),
+            input=inner.get("updatedInput"),
+            replaces=next(replaced, None),
+        )
+
+    @property
+    def refuses(self) -> bool:
+        return not self.decisions.isdisjoint(("deny", "block"))
 
 
 def _other_names(tool: str) -> tuple[str, ...]:

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Final, Literal, Self
 
 from code_agent import processes
+from code_agent._system.programs import state_folder
 from code_agent.options import Mode, ToolRules
 from code_agent.permissions import shell
 from code_agent.permissions.calls import (
@@ -17,20 +18,18 @@ from code_agent.permissions.calls import (
     ESCALATE,
     HARMLESS,
     OUTPUT,
+    SHELL,
     WEB,
     WRITERS,
     Access,
     accesses,
+    kind_of,
     path_arguments,
     real_path,
 )
 from code_agent.permissions.home import Secrets, stores_only, survey
-from code_agent.permissions.planting import runs_later
 from code_agent.permissions.rules import CommandPattern, Rule, exact_rule, parse_rule
-from code_agent.programs import state_folder
-
-if TYPE_CHECKING:
-    from code_agent.backends.mounts import Mounts
+from code_agent.permissions.runs_later import runs_later
 
 Reach = Literal["sandbox", "git", "anywhere"]
 """What a command may touch: what the mode says; that and the repository; or all but the path denials."""
@@ -62,10 +61,7 @@ class Verdict:
 
 
 class Policy:
-    """One task's permissions."""
-
-    mounts: "Mounts | None" = None
-    """The task's backends, unless it has only the host's disk."""
+    """One task's permissions. It never changes: `replace` and `isolated` give another."""
 
     def __init__(
         self,
@@ -81,30 +77,57 @@ class Policy:
     ) -> None:
         """`virtual` folders are a backend's: a path is judged by its text, with no look at the disk."""
 
-        def rules(kind: str, level: ToolRules) -> list[Rule]:
-            return [parse_rule(text, kind, folders, custom, virtual=virtual) for text in getattr(level, kind)]
+        def rules(kind: str, level: ToolRules) -> tuple[Rule, ...]:
+            return tuple(
+                parse_rule(text, kind, folders, custom, virtual=virtual) for text in getattr(level, kind)
+            )
 
-        self.virtual = virtual
-        self.mode, self.folders, self.network, self.sandboxed = mode, folders, network, sandboxed
-        self.allow = [rules("allow", level) for level in levels if level.allow is not None]
-        self.deny = [rule for level in levels for rule in rules("deny", level)]
-        self.ask = [rule for level in levels for rule in rules("ask", level)]
+        self.virtual: Final = virtual
+        self.mode: Final = mode
+        self.folders: Final[Sequence[Path]] = tuple(folders)
+        self.network: Final = network
+        self.sandboxed: Final = sandboxed
+        self.allow: Final = tuple(rules("allow", level) for level in levels if level.allow is not None)
+        self.deny: Final = tuple(rule for level in levels for rule in rules("deny", level))
+        self.ask: Final = tuple(rule for level in levels for rule in rules("ask", level))
         approving = [level for level in levels if "auto_approve" in level.model_fields_set]
-        self.auto_approve = rules("auto_approve", approving[-1]) if approving else []
-        self.path_denials = [rule for rule in self.deny if rule.anchors]
-        self.stores = [] if virtual else own_stores(private)
+        self.auto_approve: Final = rules("auto_approve", approving[-1]) if approving else ()
+        self.stores: Final = () if virtual else tuple(own_stores(private))
         """Where sessions, notes, undo data and the backends' files are kept."""
-        self.scratch: Path | None = None
+        self.repo_binds_commands: Final[bool] = True
+        """False with no sandbox: the path rules of the repo then bind only the file tools."""
+        self.scratch: Final[Path | None] = None
         """The task's temporary folder, which counts as inside."""
-        self.copy: Path | None = None
+        self.copy: Final[Path | None] = None
         """The private folder that holds an isolated task's workspace."""
-        self._prefixes: tuple[str, ...] = ()
-        """What turns a path in the original into its twin; for a copy of a copy, in each original."""
-        self.borrowed: Sequence[Path] = ()
+        self.borrowed: Final[Sequence[Path]] = ()
         """The user's folders that the copy reads from."""
-        self._secrets: Secrets | None = None
-        self._origins = tuple(folders)
-        self._hiding = [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
+        self._prefixes: Final[tuple[str, ...]] = ()
+        """What turns a path in the original into its twin; for a copy of a copy, in each original."""
+        self._origins: Final = tuple(folders)
+
+    def replace(self, **changes: Any) -> Self:
+        """A policy with other values for these attributes."""
+        other = object.__new__(type(self))
+        kept = (
+            name for name in vars(self) if not isinstance(getattr(type(self), name, None), cached_property)
+        )
+        vars(other).update({name: vars(self)[name] for name in kept}, **changes)
+        return other
+
+    @cached_property
+    def path_denials(self) -> list[Rule]:
+        """The deny rules that bind commands too."""
+        rules = (rule for rule in self.deny if rule.anchors and rule.secret)
+        return [rule for rule in rules if self.repo_binds_commands or not rule.source]
+
+    @cached_property
+    def _hiding(self) -> list[Rule]:
+        return [rule for rule in self.deny + self.ask if rule.anchors and rule.covers("Read")]
+
+    @cached_property
+    def _secrets(self) -> Secrets:
+        return self.secrets()
 
     @cached_property
     def _temporary(self) -> str | None:
@@ -128,7 +151,6 @@ class Policy:
 
     def closes(self, real: str) -> bool:
         """Whether this path is closed with no rule."""
-        self._secrets = self._secrets or self.secrets()
         return self._secrets.closes(real)
 
     def _opened(self) -> Iterator[str]:
@@ -142,23 +164,23 @@ class Policy:
                     pattern.removesuffix("/**"), recursive="/." in str(start) and anchor.folder == "/"
                 )
 
-    def isolate(self, root: Path) -> None:
-        """Move the workspace to the same path below `root`. What is forbidden is then so in both places."""
+    def isolated(self, root: Path) -> Self:
+        """For a copy of the workspace at the same path below `root`. Denials hold in both places."""
 
         def twinned(rule: Rule, *, forbids: bool) -> Rule:
             twins = [replace(each, folder=f"{root}{each.folder}") for each in rule.anchors]
             kept = [each for each in rule.anchors if forbids or each.folder == "/"]
             return replace(rule, anchors=(*twins, *kept))
 
-        self._prefixes = tuple(f"{root}{each}" for each in ("", *self._prefixes))
-        self.copy, self.folders = root, [Path(f"{root}{folder}") for folder in self.folders]
-        self.allow = [[twinned(rule, forbids=False) for rule in rules] for rules in self.allow]
-        self.auto_approve = [twinned(rule, forbids=False) for rule in self.auto_approve]
-        self.deny, self.ask, self.path_denials, self._hiding = (
-            [twinned(rule, forbids=True) for rule in rules]
-            for rules in (self.deny, self.ask, self.path_denials, self._hiding)
+        return self.replace(
+            _prefixes=tuple(f"{root}{each}" for each in ("", *self._prefixes)),
+            copy=root,
+            folders=(Path(f"{root}{self.folders[0]}"),),
+            allow=tuple(tuple(twinned(rule, forbids=False) for rule in rules) for rules in self.allow),
+            auto_approve=tuple(twinned(rule, forbids=False) for rule in self.auto_approve),
+            deny=tuple(twinned(rule, forbids=True) for rule in self.deny),
+            ask=tuple(twinned(rule, forbids=True) for rule in self.ask),
         )
-        self._secrets = None
 
     @property
     def claimed(self) -> Sequence[Path]:
@@ -194,7 +216,7 @@ class Policy:
         """A file tool's path must be absolute. `read_only` is the mark of one of the caller's tools."""
         if denial := self.switched_off(tool):
             return Verdict(denial)
-        if tool == "Bash":
+        if kind_of(tool) == "execute":
             verdict = self._command(arguments)
         elif path_arguments(tool):
             each = [self._file(tool, path, access) for path, access in accesses(tool, arguments)]
@@ -213,7 +235,7 @@ class Policy:
         """Why no call of this tool can run, if none can."""
         if tool == OUTPUT:
             return None
-        if tool in ("BashOutput", "KillShell") and (denial := self.switched_off("Bash")):
+        if tool in ("BashOutput", "KillShell") and (denial := self.switched_off(SHELL)):
             return denial
         if tool in BUILT_IN and not all(any(rule.covers(tool) for rule in each) for each in self.allow):
             return f"{tool} is not in tools.allow."
@@ -234,12 +256,12 @@ class Policy:
         writes = access != "read"
         like = "Read" if tool in WRITERS and not writes else tool  # what a path rule takes this access for
 
-        def forbidding(rules: list[Rule]) -> list[Rule]:
+        def forbidding(rules: Sequence[Rule]) -> list[Rule]:
             paths = {written + end, real + end}
             chosen = (rule for rule in rules if rule.anchors and rule.covers(like))
             return [rule for rule in chosen if any(rule.matches_path(each, anywhere=True) for each in paths)]
 
-        def permitting(rules: list[Rule]) -> list[Rule]:
+        def permitting(rules: Sequence[Rule]) -> list[Rule]:
             return [
                 r
                 for r in rules
@@ -256,7 +278,7 @@ class Policy:
         if self._is_anothers(real):
             return Verdict(f"{written} is private to another task, or to the agent.")
         if not any(_within(real, folder) for folder in self.folders):
-            self._secrets = None  # the home folder may have changed since the last look
+            vars(self).pop("_secrets", None)  # the home folder may have changed since the last look
         if self.closes(real):
             return Verdict(self._why_closed(written, real))
         questions = [_asked(rule) for rule in forbidding(self.ask)]
@@ -307,7 +329,7 @@ class Policy:
         text, leaves = arguments["command"], bool(arguments.get(ESCALATE))
         line = shell.parse(text)
         possible = line.commands + line.wrapped
-        if not all(_has_bare(each, "Bash") or _every_part(each, line) for each in self.allow):
+        if not all(_has_bare(each, SHELL) or _every_part(each, line) for each in self.allow):
             return Verdict("Not every part of this line is among the commands in tools.allow.")
         questions: list[Question] = []
         for rules in (self.deny, self.ask):
@@ -358,11 +380,11 @@ def _asked(rule: Rule) -> Question:
     return Question(f"the rule {rule.text} in {rule.source or 'tools.ask'} matches")
 
 
-def _has_bare(rules: list[Rule], tool: str) -> bool:
+def _has_bare(rules: Sequence[Rule], tool: str) -> bool:
     return any(rule.bare and rule.covers(tool) for rule in rules)
 
 
-def _every_part(rules: list[Rule], line: shell.Line) -> bool:
+def _every_part(rules: Sequence[Rule], line: shell.Line) -> bool:
     patterns = [rule.command for rule in rules if rule.command]
     matched = (any(pattern.matches(words) for pattern in patterns) for words in line.commands)
     return line.plain and bool(line.commands) and all(matched)

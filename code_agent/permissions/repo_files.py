@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from code_agent.backends.folder import open_file
-from code_agent.config_file import MAX_BYTES, slip
+from code_agent._system.files import open_file
+from code_agent._workspace.instructions import folders_down_to
 from code_agent.errors import ConfigError
-from code_agent.instructions import folders_down_to
+from code_agent.options.file import MAX_BYTES, slip
 
 MAX_RULES = 5000
 """In one file. Each call is judged by every rule."""

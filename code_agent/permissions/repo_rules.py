@@ -36,9 +36,9 @@ _GENERATED = re.compile(
 """Repos deny these to keep them out of the model's context. No build would work if commands lost them."""
 
 
-def add_repo_rules(policy: Policy) -> None:
+def with_repo_rules(policy: Policy) -> Policy:
     """Call it before the policy is isolated. Raises ConfigError. It blocks."""
-    workspace = policy.folders[0]
+    workspace, lists = policy.folders[0], {"deny": policy.deny, "ask": policy.ask}
     for written in written_rules(workspace):
         try:
             rules = [
@@ -52,12 +52,9 @@ def add_repo_rules(policy: Policy) -> None:
                 f'The rule "{written.text}" in {written.file} cannot be honoured: {cause}.'
             ) from None
         for rule in rules:
-            rule = replace(rule, secret=not all(_GENERATED.search(each.pattern) for each in rule.anchors))
-            getattr(policy, written.kind).append(rule)
-            if rule.anchors and rule.covers("Read"):
-                policy._hiding.append(rule)
-            if written.kind == "deny" and rule.secret:
-                policy.path_denials.append(rule)
+            secret = not all(_GENERATED.search(each.pattern) for each in rule.anchors)
+            lists[written.kind] += (replace(rule, secret=secret),)
+    return policy.replace(**lists)
 
 
 def judge_call(policy: Policy, call: Call, read_only: bool = False) -> Verdict:

@@ -12,8 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from code_agent._system.loading import loading
 from code_agent.errors import ConfigError, unknown
-from code_agent.loading import loading
 from code_agent.permissions.calls import BUILT_IN, READERS, WRITERS
 from code_agent.permissions.spelling import command_mistake, path_mistake, several_rules
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from code_agent._system.loops import on_loop
+from code_agent._system.worker import Worker
 from code_agent.errors import ConfigError
-from code_agent.loops import on_loop
 from code_agent.sessions.claims import Claim
 from code_agent.sessions.history import (
     inherited,
@@ -24,7 +25,6 @@ from code_agent.sessions.recorder import Recorder
 from code_agent.sessions.records import Message, Session, encodable
 from code_agent.sessions.sqlite import SQLiteStore
 from code_agent.sessions.store import Saved, Store
-from code_agent.sessions.worker import Worker
 
 if TYPE_CHECKING:
     from code_agent.sessions.changes import StoredChanges

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Literal
 
 from code_agent import processes
+from code_agent._system.programs import state_folder
+from code_agent._workspace import delivery
+from code_agent._workspace.delivery import Stored
+from code_agent._workspace.record import ChangeLog, Record, key
+from code_agent._workspace.rewind import Verb
+from code_agent._workspace.turns import Turn
 from code_agent.errors import CodeAgentError, ConfigError
-from code_agent.programs import state_folder
 from code_agent.sessions.history import IN_BACKEND, ISOLATED, unapplied, undoable
 from code_agent.sessions.recorder import Recorder
 from code_agent.sessions.records import Message
 from code_agent.sessions.store import MemoryStore, Saved, Store
-from code_agent.workspace import delivery
-from code_agent.workspace.delivery import Stored
-from code_agent.workspace.record import ChangeLog, Record, key
-from code_agent.workspace.rewind import Verb
-from code_agent.workspace.turns import Turn
 
 _in_memory: "weakref.WeakKeyDictionary[MemoryStore, ChangeLog]" = weakref.WeakKeyDictionary()
 

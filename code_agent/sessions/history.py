@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from code_agent._workspace.disk import display
+from code_agent._workspace.patch import sections
 from code_agent.sessions.records import Message
-from code_agent.workspace.disk import display
-from code_agent.workspace.patch import sections
 
 CONVERSATION = frozenset({"user", "assistant", "tool_call", "tool_result"})
 """The roles that a vendor's own files hold too."""

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from code_agent._system.worker import Worker
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.images import Image
 from code_agent.sessions.claims import Claim
-from code_agent.sessions.history import CONVERSATION, IN_BACKEND, ISOLATED, REDONE
+from code_agent.sessions.history import CONVERSATION, IN_BACKEND, ISOLATED, REDONE, interrupted
 from code_agent.sessions.journal import Journal
 from code_agent.sessions.records import Message, Role, Session, encodable
 from code_agent.sessions.store import PATIENCE_S, Store
-from code_agent.sessions.worker import Worker
 
 if TYPE_CHECKING:
     from code_agent.events import Event
@@ -215,3 +215,11 @@ def _failure(error: BaseException) -> TaskError:
     failure = TaskError("internal", f"The session cannot be saved; what was saved is unharmed. {reason}")
     failure.__cause__ = error
     return failure
+
+
+def unstored(session_id: str, messages: Sequence[Message], repo_path: Path) -> Recorder:
+    """For a session that goes on from these messages, and that no store keeps."""
+    now = time.time()
+    return Recorder(
+        Session(session_id, None, None, "", "", repo_path, now, now), [*messages, *interrupted(messages)]
+    )

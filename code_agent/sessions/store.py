@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 from weakref import WeakValueDictionary
 
+from code_agent._system.worker import Worker
 from code_agent.errors import ConfigError
 from code_agent.sessions.records import MALFORMED, VERSION, Message, Session
-from code_agent.sessions.worker import Worker
 
 PATIENCE_S = 60.0
 """How long one save, or one call of a caller's function, may take."""

@@ -9,10 +9,10 @@ import os
 import pytest
 
 from code_agent import Adapter, create_agent
+from code_agent.adapter.versions import ALLOW_NEWER
 from code_agent.testing import ScriptedModel, say
 from code_agent.testing.conformance import *  # noqa: F403
 from code_agent.testing.conformance.rigging import Rig
-from code_agent.versions import ALLOW_NEWER
 
 
 @pytest.fixture

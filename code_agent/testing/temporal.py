@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from code_agent import processes
-from code_agent.loops import block_on
+from code_agent._system.loops import block_on
 
 
 @contextmanager

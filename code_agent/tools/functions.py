@@ -14,10 +14,10 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
-from code_agent.callbacks import invoke
+from code_agent._system.callbacks import invoke
+from code_agent._system.loading import loading
 from code_agent.errors import ConfigError
 from code_agent.images import Image, check_together
-from code_agent.loading import loading
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
+from code_agent._system.loading import loading
 from code_agent.errors import ConfigError, TaskError
-from code_agent.loading import loading
 from code_agent.permissions.calls import OUTPUT
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -46,7 +46,7 @@ class Output:
             "Give your final answer to the user's program. You must call this when the work is done; "
             "the latest call counts."
         )
-        self.tool = Tool(OUTPUT, description, shape.schema, self._take)
+        self.tool = Tool(OUTPUT, description, shape.schema, self._take, delegable=False)
 
     @property
     def value(self) -> Any:

@@ -67,6 +67,10 @@ class Tool:
     run: Callable[[Mapping[str, Any], ToolContext], Awaitable[ToolOutput]] = field(compare=False)
     """Validates the arguments and does the work. An exception becomes an error result."""
     read_only: bool = False
+    internal: bool = False
+    """Whether it works on the task's own state, and changes files only through other calls."""
+    delegable: bool = True
+    """Whether a sub-agent may have it."""
 
     @property
     def overlaps(self) -> bool:

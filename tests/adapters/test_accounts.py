@@ -9,10 +9,10 @@ from claude_agent_sdk import ClaudeAgentOptions
 from temporalio.exceptions import ApplicationError
 
 from code_agent import ConfigError, UnsupportedError, create_agent, query
+from code_agent._runtime.merge import merge
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.request import Request, make_request
 from code_agent.fleet.workflows import run_task
-from code_agent.levels import merge
 from code_agent.options import parse_options
 from code_agent.testing import say, shell
 
@@ -67,7 +67,7 @@ def test_a_teammate_with_an_account_of_its_own_gets_no_key_from_env(tmp_path):
     own = {"adapter": "codex", "api_key": SECOND, "base_url": "http://127.0.0.1:1/v1"}
     team = {"adapters": {"own": own, "plain": "codex"}}
     made = plan("claude", {"repo_path": tmp_path, "team": team, "env": {"OPENAI_API_KEY": FIRST}})
-    assert [each.legs[0].credentials.api_key for each in made.team.plans.values()] == [SECOND, FIRST]
+    assert [each.candidates[0].credentials.api_key for each in made.team.plans.values()] == [SECOND, FIRST]
 
 
 async def test_a_workflow_sends_no_key_in_env():

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from code_agent import create_agent
+from code_agent._runtime.usage import price
 from code_agent.errors import ConfigError
-from code_agent.meter import price
 from code_agent.testing import call, drop, edit, fail, read, say, shell, stall, write
 from code_agent_claude import ClaudeCodeAgent
 from code_agent_claude.stream import Stream

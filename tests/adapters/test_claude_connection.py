@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from code_agent._runtime.calls import Scheduler
 from code_agent.adapter import Credentials, JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.options import Options
@@ -27,7 +28,10 @@ class Recorder:
     def __init__(self):
         self.steps, self.events = [], []
         self.spent, self.emit = self.steps.append, self.events.append
-        self.on_call = None
+        self.on_call, self._scheduler = None, Scheduler()
+
+    def line_up(self, name):
+        return self._scheduler.line_up(overlaps=False)
 
     def stderr(self, line):
         pass

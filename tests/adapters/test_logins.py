@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from code_agent import ConfigError, ModelApprover, TaskError, create_agent
-from code_agent.cli.doctor import _agents
+from code_agent.cli.commands.doctor import _agents
 from code_agent.permissions.calls import ApprovalRequest, Deny
 from code_agent.testing import fail, say, write
 from code_agent.testing.conformance.rigging import until

@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from code_agent import NativeAgent
+from code_agent._runtime.calls import Scheduler
 from code_agent.adapter import JournalLost, Setup
 from code_agent.errors import TaskError
 from code_agent.options import parse_options
@@ -41,7 +42,11 @@ def setup(scripted_model, tmp_path):
 
 @pytest.fixture
 def host():
-    return Mock(call_tool=AsyncMock(return_value=ToolOutput("It ran")))
+    scheduler = Scheduler()
+    return Mock(
+        call_tool=AsyncMock(return_value=ToolOutput("It ran")),
+        line_up=lambda name: scheduler.line_up(overlaps=False),
+    )
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ from code_agent import (
     UnsupportedError,
     create_agent,
 )
+from code_agent._runtime.gate import BadInput
 from code_agent.backends.mounts import Mounts
 from code_agent.permissions.calls import Call
-from code_agent.permissions.gate import BadInput
 from code_agent.testing import call, read, say, shell, write
 
 
@@ -59,7 +59,7 @@ async def test_a_route_beside_the_repo(run, agent, repo):
 
 
 async def test_a_routes_file_that_is_too_large_for_a_patch_is_named(agent, repo, scripted_model, monkeypatch):
-    monkeypatch.setattr("code_agent.workspace.sizes.MAX_FILE_BYTES", 100)
+    monkeypatch.setattr("code_agent._workspace.sizes.MAX_FILE_BYTES", 100)
     scripted_model.script(write("/data/big.csv", "x" * 101), say("Done."))
     backend = CompositeBackend(FilesystemBackend(), {"/data/": StateBackend()})
     task = await agent.run("Go", repo_path=repo, backend=backend)
@@ -309,7 +309,7 @@ async def test_what_cannot_hold_is_refused(agent, repo):
 
 
 def test_only_the_hosts_backend_is_imported_by_default():
-    code = "import sys, code_agent.run, code_agent_native; print(*sys.modules)"
+    code = "import sys, code_agent._runtime.run, code_agent_native; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     ours = {name.rpartition(".")[2] for name in loaded if ".backends." in name or "native.sandbox" in name}
     assert ours == {"protocol", "folder", "filesystem"}

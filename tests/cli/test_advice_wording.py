@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from code_agent import ConfigError, UnsupportedError, create_agent
+from code_agent._sandbox.machine import Support
 from code_agent.cli import advice
 from code_agent.options import ToolRules
-from code_agent.permissions.machine import Support
 from code_agent.testing import read, say, shell, write
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ async def agent(scripted_model, tmp_path):
 
 @pytest.fixture
 def no_sandbox(monkeypatch):
-    monkeypatch.setattr("code_agent.plan.sandbox_support", lambda: Support(None, "None here."))
+    monkeypatch.setattr("code_agent._runtime.preflight.sandbox_support", lambda: Support(None, "None here."))
 
 
 def test_each_phrase_is_in_a_message():

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from code_agent.cli import checkup
-from code_agent.cli.screen import Screen
+from code_agent.cli.ui.screen import Screen
 from code_agent_codex import bundled
 
 NO_KEYS = dict.fromkeys(["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY", "OPENAI_BASE_URL"])

@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from code_agent import ConfigError, create_agent
-from code_agent.config_file import read_config
+from code_agent.options.file import read_config
 from code_agent.testing import call, edit, fail, say, think
 
 

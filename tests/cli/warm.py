@@ -13,7 +13,7 @@ from importlib import import_module
 from code_agent.cli import program
 
 LIBRARIES = ("agents", "genai_prices.data", "httpcore2", "jsonschema")
-for name in (*LIBRARIES, "code_agent.agent", "code_agent.run"):
+for name in (*LIBRARIES, "code_agent.agent", "code_agent._runtime.run"):
     import_module(name)
 gc.freeze()
 

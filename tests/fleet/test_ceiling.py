@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from code_agent import Agent, Allow, ConfigError, NativeAgent, StateBackend, UnsupportedError, create_agent
+from code_agent._runtime.merge import merge
 from code_agent.fleet import ceiling as ceilings
 from code_agent.fleet import objections as module
 from code_agent.fleet.cloning import new_folder
 from code_agent.fleet.request import NOT_ON_A_FLEET, Choice, Request
-from code_agent.levels import merge
 from code_agent.options import Options, parse_options
 from code_agent.testing import call, read, say, shell, write
 

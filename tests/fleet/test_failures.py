@@ -169,7 +169,7 @@ async def test_drains_use_no_attempt_and_limits_carry_over(fleet, scripted_model
 
 
 async def test_a_file_too_large_for_a_patch(fleet, scripted_model, monkeypatch):
-    monkeypatch.setattr("code_agent.workspace.sizes.MAX_FILE_BYTES", 1_000_000)
+    monkeypatch.setattr("code_agent._workspace.sizes.MAX_FILE_BYTES", 1_000_000)
     _, url = fleet.repo()
     temporal, large = fleet.temporal | {"task_queue": "large"}, "head -c 2000000 /dev/zero >"
     first, second = (Worker(temporal, Ceiling("auto", "native", repos=[url]), grace=0) for _ in range(2))

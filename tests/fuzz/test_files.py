@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from code_agent import ConfigError, UnsupportedError, create_agent
 from code_agent.batch.lines import checked_lines
-from code_agent.config_file import read_config
+from code_agent.options.file import read_config
 
 from .damage import DEEP, SWAPS, assert_linear, fuzz, spliced, splices, swapped
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from code_agent.tools.mcp.stdio import Stdio
+from code_agent._mcp.stdio import Stdio
 from code_agent_claude.process import Process
 from code_agent_codex.rpc import Rpc
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from code_agent import ConfigError
+from code_agent._sandbox.finder import Finder
 from code_agent.options import ToolRules
-from code_agent.permissions.finder import Finder
 from code_agent.permissions.policy import Policy
 from code_agent.permissions.rules import parse_rule
 
@@ -132,7 +132,7 @@ def test_a_path_rule_matches_what_git_would_ignore(repo, pieces, end, paths):
 
 
 def test_the_finder_sees_files_that_appear_later(tmp_path, monkeypatch):
-    monkeypatch.setattr("code_agent.permissions.finder._SETTLED_NS", -(10**9))
+    monkeypatch.setattr("code_agent._sandbox.finder._SETTLED_NS", -(10**9))
     (tmp_path / "a/b").mkdir(parents=True)
     finder = Finder(lambda path: path.endswith(".key"))
     assert finder.find([tmp_path]) == []

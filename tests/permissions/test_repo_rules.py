@@ -8,7 +8,7 @@ import pytest
 from code_agent import ConfigError
 from code_agent.permissions.calls import Call
 from code_agent.permissions.policy import Policy
-from code_agent.permissions.repo_rules import add_repo_rules, judge_call
+from code_agent.permissions.repo_rules import judge_call, with_repo_rules
 
 SETTINGS = ".claude/settings.json"
 
@@ -26,9 +26,7 @@ def put(file, content):
 
 
 def policy_of(workspace):
-    policy = Policy("permissive", [], [workspace])
-    add_repo_rules(policy)
-    return policy
+    return with_repo_rules(Policy("permissive", [], [workspace]))
 
 
 def outcome(workspace, tool, subject=""):

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from code_agent.programs import find_program
+from code_agent._system.programs import find_program
 from code_agent.tools.builtin import Glob, Grep, engines
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from code_agent.workspace import snapshot
-from code_agent.workspace.tracker import Tracker
-from code_agent.workspace.undo import undo
+from code_agent._workspace import snapshot
+from code_agent._workspace.tracker import Tracker
+from code_agent._workspace.undo import undo
 
 
 class Folder:

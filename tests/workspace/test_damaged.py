@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from code_agent._workspace.patch import describe, sections
+from code_agent._workspace.undo import apply, undo
 from code_agent.errors import ConfigError, ConflictError, TaskError
-from code_agent.workspace.patch import describe, sections
-from code_agent.workspace.undo import apply, undo
 
 LONG = "".join(f"line {number}\n" for number in range(30))
 SCRAPS = [

@@ -13,7 +13,7 @@ PROGRAM = """
 import asyncio, os, shutil, signal, sys
 from pathlib import Path
 from code_agent import processes
-from code_agent.workspace import swap, undo
+from code_agent._workspace import swap, undo
 
 verb, root, patch = sys.argv[1:]
 for line in sys.stdin:

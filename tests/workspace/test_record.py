@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from code_agent._workspace import sizes
+from code_agent._workspace.delivery import replay
+from code_agent._workspace.record import ChangeLog, key
+from code_agent._workspace.scopes import Scopes
+from code_agent._workspace.tracker import Tracker
 from code_agent.errors import ConfigError, ConflictError
-from code_agent.workspace import sizes
-from code_agent.workspace.delivery import replay
-from code_agent.workspace.record import ChangeLog, key
-from code_agent.workspace.scopes import Scopes
-from code_agent.workspace.tracker import Tracker
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/changes-v1"
 LINES = "".join(f"line {number}\n" for number in range(9))

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from code_agent.workspace.tracker import Tracker
+from code_agent._workspace.tracker import Tracker
 
 ODD = [
     "a b",

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from code_agent._workspace import index
 from code_agent.errors import TaskError
-from code_agent.workspace import index
 
 pytestmark = pytest.mark.usefixtures("baseline")
 FILES = {"a": "one\ntwo\n", "sub/b": "three\n", "sub/deep/c": b"\0four"}
@@ -291,7 +291,7 @@ async def test_nothing_of_the_repository_runs_or_changes(folder, home, monkeypat
 
 AS_A_USER = """
 import asyncio, os, pathlib, sys
-from code_agent.workspace import snapshot, tracker
+from code_agent._workspace import snapshot, tracker
 root, snapshot.SMALL_FILES = pathlib.Path(sys.argv[1]), int(sys.argv[2])
 
 async def main():

@@ -2,10 +2,10 @@
 
 import pytest
 
+from code_agent._workspace import comparing, index, sizes, snapshot
+from code_agent._workspace.patch import left_out
+from code_agent._workspace.undo import undo
 from code_agent.errors import ConfigError
-from code_agent.workspace import comparing, index, sizes, snapshot
-from code_agent.workspace.patch import left_out
-from code_agent.workspace.undo import undo
 
 BIG = "0123456789\n" * 2000
 

@@ -10,9 +10,10 @@ import time
 import psutil
 import pytest
 
+from code_agent._workspace.changes import Changes
+from code_agent._workspace.tracker import Tracker
 from code_agent.errors import TaskError
-from code_agent.workspace.changes import Changes, FileChange, Hunk
-from code_agent.workspace.tracker import Tracker
+from code_agent.events import FileChange, Hunk
 
 LONG = "".join(f"line {number}\n" for number in range(30))
 
@@ -191,7 +192,7 @@ async def test_a_snapshot_inside_the_workspace_is_not_a_change(folder, baseline)
 def test_a_tracker_left_open_is_deleted_quietly_at_exit(folder, tmp_path):
     program = """
 import asyncio, pathlib, sys
-from code_agent.workspace.tracker import Tracker
+from code_agent._workspace.tracker import Tracker
 tracker = Tracker(pathlib.Path(sys.argv[1]), storage=pathlib.Path(sys.argv[2]))
 asyncio.run(tracker.start())
 """
@@ -202,7 +203,7 @@ asyncio.run(tracker.start())
 
 async def test_a_missing_git_is_named(folder, start, monkeypatch):
     monkeypatch.setenv("PATH", str(folder.path))
-    monkeypatch.setattr("code_agent.workspace.git.find_program", lambda name: None)
+    monkeypatch.setattr("code_agent._workspace.git.find_program", lambda name: None)
     with pytest.raises(TaskError, match="Install git"):
         await start(folder)
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from code_agent._workspace.turns import Turn
 from code_agent.errors import ConfigError
-from code_agent.workspace.turns import Turn
 
 
 @pytest.fixture

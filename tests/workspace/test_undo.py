@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
+from code_agent._workspace import swap
+from code_agent._workspace.undo import undo
 from code_agent.errors import ConfigError, ConflictError, TaskError
-from code_agent.workspace import swap
-from code_agent.workspace.undo import undo
 
 LONG = "".join(f"line {number}\n" for number in range(30))
 

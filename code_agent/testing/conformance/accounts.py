@@ -5,7 +5,7 @@ import os
 import pytest
 
 from code_agent import ConfigError, create_agent
-from code_agent.accounts import Variables
+from code_agent.adapter.accounts import Variables
 from code_agent.options import parse_options
 from code_agent.testing import ScriptedModel, say, shell
 from code_agent.testing.conformance.rigging import Rig

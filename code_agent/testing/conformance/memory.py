@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from code_agent import Memory, ModelApprover
-from code_agent.programs import state_folder
+from code_agent._system.programs import state_folder
 from code_agent.testing import call, say, shell, write
 from code_agent.testing.conformance.rigging import Rig
 

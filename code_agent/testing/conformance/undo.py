@@ -2,14 +2,15 @@
 
 import json
 import os
+import shutil
 import time
 
 import pytest
 
-from code_agent import ApprovalRequest, CodeAgentError, ToolContext, event_json
+from code_agent import ApprovalRequest, CodeAgentError, ToolContext, event_json, processes
+from code_agent._workspace import sizes
 from code_agent.testing import call, edit, read, say, shell, stall, write
 from code_agent.testing.conformance.rigging import Rig, git, tree, until
-from code_agent.workspace import sizes
 
 WAIT = "touch started; until [ -e go ]; do sleep 0.02; done"
 
@@ -127,9 +128,8 @@ class TestUndo:
         def break_the_snapshot(context: ToolContext) -> None:
             """As when a cleaner empties the temporary folder."""
             (context.workspace / "app.py").write_text("changed\n")
-            for folder in os.listdir(site := os.path.dirname(context.env["TMPDIR"])):
-                if "snapshot" in folder:
-                    os.rename(f"{site}/{folder}", f"{site}/gone")
+            for folder in processes.temp_root().glob("*snapshot*"):
+                shutil.rmtree(folder)
 
         await rig.run(write("first", "1\n"))
         task = await rig.start(call("break_the_snapshot"), stall(30), custom_tools=[break_the_snapshot])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from code_agent import processes
-from code_agent.programs import find_program
+from code_agent._system.programs import find_program
 from code_agent.tools.builtin.declare import Refusal
 
 MAX_COLUMNS = 500

@@ -8,9 +8,9 @@ from typing import Annotated, BinaryIO
 
 from annotated_types import Ge, MaxLen, MinLen
 
+from code_agent._system.loading import loading
 from code_agent.errors import ConfigError
 from code_agent.images import MAX_ALL_IMAGE_BYTES, MAX_IMAGE_BYTES, Image, media_type
-from code_agent.loading import loading
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
 from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import ToolContext, ToolOutput

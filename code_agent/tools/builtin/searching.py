@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from annotated_types import Ge
 
-from code_agent.loading import loading
+from code_agent._system.loading import loading
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
 from code_agent.tools.builtin.engines import MAX_COLUMNS, Engine, Line, Query
 from code_agent.tools.tool import ToolContext
 
 if TYPE_CHECKING:
-    from code_agent.backends.search import BackendEngine
+    from code_agent.tools.builtin.backend_search import BackendEngine
 
 MAX_FOUND = 200
 MAX_BRANCHES = 1000
@@ -54,7 +54,7 @@ class _Scope:
         if on_host:
             self.engine = Engine(self.folder)
         else:
-            from code_agent.backends.search import BackendEngine
+            from code_agent.tools.builtin.backend_search import BackendEngine
 
             self.engine = BackendEngine(context, self.folder, info if self.is_file else None, self._shows)
 

@@ -13,9 +13,9 @@ from typing import Annotated
 from annotated_types import Ge
 
 from code_agent import processes
+from code_agent._system.programs import find_program
 from code_agent.backends.protocol import Shell
 from code_agent.permissions.calls import ESCALATE
-from code_agent.programs import find_program
 from code_agent.tools.builtin.declare import Declared, Refusal
 from code_agent.tools.tool import ToolContext, ToolOutput
 

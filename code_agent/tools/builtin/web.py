@@ -8,7 +8,7 @@ from typing import Annotated
 
 from annotated_types import Ge, MinLen
 
-from code_agent.loading import loading
+from code_agent._system.loading import loading
 from code_agent.tools.builtin.declare import Declared, Refusal
 from code_agent.tools.tool import ToolContext, ToolOutput
 

@@ -1,0 +1,1 @@
+"""How one task runs. docs/architecture.md draws it."""

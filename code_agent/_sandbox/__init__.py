@@ -1,0 +1,1 @@
+"""Confines commands, as a policy says."""

@@ -1,0 +1,1 @@
+"""Processes, threads, event loops and imports."""
