@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         event_json,
     )
     from code_agent.images import Image
-    from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
+    from code_agent.permissions.calls import Allow, ApprovalRequest, Cause, Deny
     from code_agent.racing import Entry, Standings, race
     from code_agent.result import Check, Denial, Result, ToolCall, Usage
     from code_agent.sessions.records import Message, Session
@@ -75,7 +75,7 @@ _HOMES = {
     "code_agent._features.memory.notes": "Note",
     "code_agent._features.memory.store": "Memory",
     "code_agent.approver": "ModelApprover",
-    "code_agent.permissions.calls": "Allow ApprovalRequest Deny",
+    "code_agent.permissions.calls": "Allow ApprovalRequest Cause Deny",
     "code_agent.racing": "Entry Standings race",
     "code_agent.result": "Check Denial Result ToolCall Usage",
     "code_agent.sessions.records": "Message Session",
@@ -101,6 +101,7 @@ __all__ = [
     "BatchSummary",
     "Budget",
     "Capabilities",
+    "Cause",
     "Check",
     "Checkpoints",
     "ClaudeCodeAgent",

@@ -25,8 +25,11 @@ _ADVICE: dict[ErrorCode, str] = {
 }
 
 
-def model_fault(status: int | None, message: str) -> TaskError:
-    """Classify a failed model request. `status` is None when the connection failed or broke off."""
+def model_fault(status: int | None, message: str, *, guessed: bool = False) -> TaskError:
+    """Classify a failed model request. `status` is None when the connection failed or broke off.
+
+    A `guessed` status only stands for the kind of fault, and is not reported.
+    """
     code: ErrorCode
     if status == 402 or _QUOTA.search(message):
         code = "quota"
@@ -40,8 +43,9 @@ def model_fault(status: int | None, message: str) -> TaskError:
         code = "unavailable"
     else:
         code = "bad_request"
+    status = None if guessed else status
     what = "The model request failed" + (f" with HTTP {status}" if status else "")
-    return TaskError(code, f"{what}: {message.strip().rstrip('.')}. {_ADVICE[code]}")
+    return TaskError(code, f"{what}: {message.strip().rstrip('.')}. {_ADVICE[code]}", status=status)
 
 
 def server_words(body: str) -> str:

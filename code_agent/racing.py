@@ -11,7 +11,7 @@ from code_agent._system.loops import shielded
 from code_agent.adapter.choices import Choice
 from code_agent.agent import Agent
 from code_agent.create import create_agent
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.errors import ConfigError, Setting, UnsupportedError
 from code_agent.options import parse_options
 from code_agent.prompts import Prompt
 from code_agent.result import Result
@@ -138,14 +138,22 @@ def _prepare(
             agent = entrant if isinstance(entrant, Agent) else create_agent(entrant)
             plan = (prepared := agent.prepare(prompt, options)).plan
         except (ConfigError, UnsupportedError) as error:
-            raise type(error)(f"Entrant {number}: {error}") from error
+            raise type(error)(f"Entrant {number}: ", error) from error
         if plan.options.session_id or (plan.options.resume and not plan.options.fork):
             raise ConfigError("Entrants cannot share a session; drop session_id, and resume with fork=True.")
         model = plan.candidates[0].options.model
         name = agent.adapter.name + (f":{model}" if isinstance(model, str) else "")
         field[f"{name}#{number}" if name in field else name] = agent, prepared
     if len(folders := {str(each.plan.repo_path) for _, each in field.values()}) > 1:
-        raise ConfigError(f"The entrants are in {' and '.join(sorted(folders))}; give the race a repo_path.")
+        raise ConfigError(
+            f"The entrants are in {' and '.join(sorted(folders))}; pass ",
+            Setting("repo_path"),
+            " to the race.",
+        )
     if len({each.plan.options.check for _, each in field.values()}) > 1:
-        raise ConfigError("The entrants differ in check, so a worse result could win; give the race a check.")
+        raise ConfigError(
+            "The entrants differ in check, so a worse result could win; pass ",
+            Setting("check"),
+            " to the race.",
+        )
     return field

@@ -9,6 +9,7 @@ from code_agent._workspace.changes import Changes
 from code_agent._workspace.turns import Turn
 from code_agent.errors import CodeAgentError, ConflictError, TaskError
 from code_agent.events import FileChange, Outcome, Todo
+from code_agent.permissions.calls import Cause
 
 if TYPE_CHECKING:
     from code_agent._workspace.record import ChangeLog
@@ -65,6 +66,8 @@ class Denial:
     reason: str
     rule: str | None = None
     """The `auto_approve` rule that would have let it run, if any would."""
+    causes: tuple[Cause, ...] = ()
+    """`reason` as data."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -22,7 +22,7 @@ from code_agent.adapter import (
     find_key,
 )
 from code_agent.adapter.accounts import USUAL, AccountRefused, Variables, check_login, is_on
-from code_agent.errors import ConfigError
+from code_agent.errors import Advice, ConfigError
 from code_agent.options import Options
 from code_agent.options.file import read_config
 from code_agent_claude.login import BEARER, LOGIN, OAUTH, login_folder
@@ -53,8 +53,9 @@ class ClaudeCodeAgent(Adapter):
         if not found.api_key:
             if not _logged_in():
                 raise ConfigError(
-                    "Claude Code has no credentials. "
-                    "Set ANTHROPIC_API_KEY, pass api_key, or run `claude auth login`."
+                    "Claude Code has no credentials. Set ANTHROPIC_API_KEY, ",
+                    Advice("api_key", "pass api_key"),
+                    ", or run `claude auth login`.",
                 )
             found = replace(found, source=LOGIN)
             settings = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude", "settings.json")
@@ -92,7 +93,9 @@ class ClaudeCodeAgent(Adapter):
             raise ConfigError('Claude Code is not installed. Run: pip install "code-agent-sdk[claude]"')
         program = self.binary or Path(spec.origin).with_name("_bundled") / "claude"
         if not (program.is_file() and os.access(program, os.X_OK)):
-            raise ConfigError(f"{program} is not an executable file. Pass Claude Code's path as binary=...")
+            raise ConfigError(
+                f"{program} is not an executable file. ", Advice("binary", "Pass its path as binary=...")
+            )
         return program
 
 

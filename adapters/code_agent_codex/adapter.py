@@ -21,7 +21,7 @@ from code_agent.adapter import (
     find_key,
 )
 from code_agent.adapter.accounts import USUAL, AccountRefused, Variables, check_login
-from code_agent.errors import ConfigError
+from code_agent.errors import Advice, ConfigError
 from code_agent.options import Options
 from code_agent.options.file import read_config
 from code_agent_codex import bundled
@@ -76,7 +76,11 @@ class CodexAgent(Adapter):
             return _Login(source, None, found.base_url, file=login)
         if options.base_url:
             return Credentials("base_url, with no key", None, options.base_url)
-        raise ConfigError("Codex has no credentials: set OPENAI_API_KEY, pass api_key, or run `codex login`.")
+        raise ConfigError(
+            "Codex has no credentials: set OPENAI_API_KEY, ",
+            Advice("api_key", "pass api_key"),
+            ", or run `codex login`.",
+        )
 
     def variables(self, options: Options) -> Variables:
         return _VARIABLES

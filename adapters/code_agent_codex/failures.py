@@ -34,8 +34,7 @@ def fault(error: Json) -> TaskError:
     else:
         status = _STATUSES.get(info, None if _BROKEN.search(message) else 400)
     # That status only stands for the kind of fault; Codex does not pass on the real one.
-    classified = model_fault(status, message)
-    return TaskError(classified.code, classified.message.replace(f" with HTTP {status}", "", 1))
+    return model_fault(status, message, guessed=True)
 
 
 def long_wait(said: str) -> TaskError:

@@ -8,7 +8,7 @@ from pydantic import SecretStr
 
 from code_agent.adapter import Credentials, Setup
 from code_agent.adapter.accounts import Variables, unlike_the_hosts
-from code_agent.errors import ConfigError
+from code_agent.errors import Advice, ConfigError
 from code_agent.options import Auth, Options
 from code_agent_native.providers import (
     PROVIDERS,
@@ -106,7 +106,7 @@ def _account(model: object, given: Given) -> Account:
         source = vertex.source
     elif not key:
         if provider.needs_key and target.official:
-            raise ConfigError(_no_key(provider, named=bool(model)))
+            raise _no_key(provider, named=bool(model))
         source = f"{'base_url' if given.base_url else provider.name}, no key"
     return Account(
         source, key, target.base_url, route=target, given=given, vertex=vertex, from_caller=bool(own)
@@ -159,13 +159,19 @@ def _default_provider(given: Given) -> Provider:
     return PROVIDERS["openai"]
 
 
-def _no_key(provider: Provider, *, named: bool) -> str:
+def _no_key(provider: Provider, *, named: bool) -> ConfigError:
+    pass_key = Advice("api_key", "pass api_key")
     if named:
-        return f"There is no key for {provider.name}. Set {provider.key_variables[0]} or pass api_key."
+        return ConfigError(
+            f"There is no key for {provider.name}. Set {provider.key_variables[0]} or ", pass_key, "."
+        )
     *first, last = (
         each.key_variables[0] for each in PROVIDERS.values() if each.default_model and each.key_variables
     )
-    return (
-        f"The native loop has no credentials. Set {', '.join(first)} or {last}, or pass api_key; "
-        'for a local model, set model="ollama/NAME", or base_url and model.'
+    return ConfigError(
+        f"The native loop has no credentials. Set {', '.join(first)} or {last}, or ",
+        pass_key,
+        "; for a local model, ",
+        Advice("local_model", 'set model="ollama/NAME", or base_url and model'),
+        ".",
     )

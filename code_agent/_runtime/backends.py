@@ -10,7 +10,7 @@ from code_agent.backends.composite import within
 from code_agent.backends.filesystem import FilesystemBackend
 from code_agent.backends.mounts import Mounts
 from code_agent.backends.policy import MountedPolicy
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.errors import Advice, ConfigError, UnsupportedError
 from code_agent.permissions.calls import BUILT_IN, SHELL, path_arguments
 from code_agent.tools.functions import as_tool
 from code_agent.tools.tool import Tool
@@ -36,7 +36,9 @@ def mounted_policy(
     options = merged.options
     if any(each.options.backend not in (None, options.backend) for each in chain):
         raise ConfigError(
-            "The adapters of a chain differ in backend, but a task has one; give it to the agent."
+            "The adapters of a chain differ in backend, but a task has one; ",
+            Advice("per_agent", "give it to the agent"),
+            ".",
         )
     mounts = Mounts(options.backend, folders[0], options.env)
     if not (mounts.virtual or mounts.named):

@@ -257,7 +257,7 @@ class Calls:
         )
         # A tool that the policy switches off is not offered, so the vendor refuses it before the gate can.
         if denial := self._workspace().policy.switched_off(call.name):
-            self._deny(entry, call, Refusal(denial))
+            self._deny(entry, call, Refusal(denial.reason, denial.cause))
         else:
             self._end(entry, ToolOutput(message, is_error=True))
             self.replies.report_step()
@@ -324,7 +324,12 @@ class Calls:
         """End a call as denied. Returns what the model is to be told."""
         self._task.denials.append(
             Denial(
-                call_id=call.id, name=call.name, input=call.input, reason=refusal.reason, rule=refusal.rule
+                call_id=call.id,
+                name=call.name,
+                input=call.input,
+                reason=refusal.reason,
+                rule=refusal.rule,
+                causes=refusal.causes,
             )
         )
         message = f"Permission denied for {call.name}. {refusal.reason}"

@@ -15,7 +15,7 @@ from code_agent._runtime.workspace import Workspace
 from code_agent._system.callbacks import being_cancelled, invoke
 from code_agent.errors import TaskError
 from code_agent.events import StatusEvent
-from code_agent.permissions.calls import Allow, ApprovalRequest, BadInput, Call, Deny, path_arguments
+from code_agent.permissions.calls import Allow, ApprovalRequest, BadInput, Call, Cause, Deny, path_arguments
 from code_agent.permissions.hooks import Answer, Hook
 from code_agent.permissions.policy import Policy, Question, Reach, Verdict
 from code_agent.permissions.repo_rules import judge_call
@@ -32,8 +32,8 @@ _LONG_LINE = 2000
 class Refusal(Exception):
     """The call must not run."""
 
-    def __init__(self, reason: str, rule: str | None = None) -> None:
-        self.reason, self.rule = reason, rule
+    def __init__(self, reason: str, *causes: Cause, rule: str | None = None) -> None:
+        self.reason, self.causes, self.rule = reason, causes or (Cause("other"),), rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ class Gate:
                     )
             verdict = await _judge(workspace.policy, call, read_only)
             if verdict.denial:
-                raise Refusal(verdict.denial)
+                raise Refusal(verdict.denial.reason, verdict.denial.cause)
             # Whoever changed the arguments has seen them, so only a new kind of question is asked again.
             questions = [each for each in (*extra, *verdict.questions) if each.reason not in answered]
             approved = await self._approve(call, workspace, questions) if questions else call
@@ -148,7 +148,9 @@ class Gate:
             )
         if answer is True:
             return call
-        raise Refusal((answer.reason if isinstance(answer, Deny) else "") or "The user said no.")
+        raise Refusal(
+            (answer.reason if isinstance(answer, Deny) else "") or "The user said no.", Cause("refused")
+        )
 
     def _hooks(self, event: str, call: Call) -> list[Hook]:
         return [
@@ -171,13 +173,17 @@ class Gate:
             try:
                 answer = await self._ask(hook, "PreToolUse", call, workspace)
             except TimeoutError:
-                raise Refusal(f"A hook did not answer within {hook.timeout} s.") from None
+                raise Refusal(f"A hook did not answer within {hook.timeout} s.", Cause("hook")) from None
             if answer.refuses or answer.ends_task:
-                raise Refusal(answer.reason or "A hook refused it.")
+                raise Refusal(answer.reason or "A hook refused it.", Cause("hook"))
             if odd := answer.decisions - {"allow", "approve", "ask"}:
-                raise Refusal(f'A hook answered "{odd.pop()}"; it must be "allow", "deny" or "ask".')
+                raise Refusal(
+                    f'A hook answered "{odd.pop()}"; it must be "allow", "deny" or "ask".', Cause("hook")
+                )
             if "ask" in answer.decisions:
-                questions.append(Question(f"a hook asks{answer.reason and ': ' + answer.reason}", call.name))
+                questions.append(
+                    Question(Cause("hook"), f"a hook asks{answer.reason and ': ' + answer.reason}", call.name)
+                )
             call = self._obey(call, workspace, Allow(input=answer.input))
         return call, questions
 
@@ -185,10 +191,12 @@ class Gate:
         approver, asks = self._options.on_approval, self._overrides.asks
         rule = questions[0].rule if len({each.rule for each in questions}) == 1 else None
         reason = ", and ".join(each.reason for each in questions)
+        causes = tuple(dict.fromkeys(each.cause for each in questions))
         if approver is None and asks == "guard" and self._overrides.guard:
             return call  # the guard has just allowed it
         if approver is None or asks == "deny":
-            raise Refusal(f"It needs approval, because {reason}, and there is nobody to ask.", rule)
+            reason = f"It needs approval, because {reason}, and there is nobody to ask."
+            raise Refusal(reason, *causes, Cause("nobody_to_ask"), rule=rule)
         async with self._one_question_at_a_time:
             keys = {(each.reason, each.subject) for each in questions}
             if keys <= self._always:
@@ -202,6 +210,7 @@ class Gate:
                 input=copy.deepcopy(dict(call.input)),
                 reason=reason,
                 rule=rule,
+                causes=causes,
                 prompts=self._said(),
                 workspace=str(workspace.root),
                 widens=any(each.widens for each in questions),
@@ -215,7 +224,7 @@ class Gate:
             try:
                 approved = self._obey(call, workspace, answer)
             except Refusal as refusal:
-                raise Refusal(refusal.reason, rule) from None
+                raise Refusal(refusal.reason, *causes, *refusal.causes, rule=rule) from None
             # Otherwise the very call that the approver corrected would run unasked the next time.
             if isinstance(answer, Allow) and answer.always and approved.input == call.input:
                 self._always |= keys

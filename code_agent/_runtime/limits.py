@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 from code_agent._runtime.event_log import EventStream
 from code_agent._runtime.usage import Meter, excess
-from code_agent.errors import TaskError
+from code_agent.errors import Setting, TaskError
 from code_agent.options import Options
+
+NO_PRICE = (", so ", Setting("max_cost_usd"), " cannot hold; use ", Setting("max_total_tokens"), ".")
 
 
 class Limits:
@@ -25,13 +27,8 @@ class Limits:
         resumable: bool,
     ) -> None:
         """A task that has a `parent` stops when that one's limits are reached, too."""
-        self._options, self._meter, self._stream, self._stop, self._parent = (
-            options,
-            meter,
-            stream,
-            stop,
-            parent,
-        )
+        self._options, self._meter, self._stream = options, meter, stream
+        self._stop, self._parent = stop, parent
         self._advice = "Raise it, or resume the session to go on." if resumable else "Raise it."
         self.patient: set[object] = set()
         """Waits that have a timeout of their own, or are the caller's. None of them is a stall."""
@@ -44,7 +41,10 @@ class Limits:
         deadline = None
         if seconds := self._options.timeout:
             error = TaskError(
-                "timeout", f"The task ran for its whole timeout of {seconds:g} s. {self._advice}"
+                "timeout",
+                "The task ran for its whole ",
+                Setting("timeout"),
+                f" of {seconds:g} s. {self._advice}",
             )
             deadline = asyncio.get_running_loop().call_later(seconds - elapsed, self._stop, error)
         self._check_silence()
@@ -72,20 +72,18 @@ class Limits:
         options, meter = self._options, self._meter
         spent = meter.usage() if options.max_cost_usd else meter.unpriced()
         if options.max_turns and spent.requests >= options.max_turns:
-            return self._reached(f"max_turns of {options.max_turns} model requests")
+            return self._reached("max_turns", f"{options.max_turns} model requests")
         match excess(spent, options.max_total_tokens, options.max_cost_usd):
             case "tokens":
-                return self._reached(f"max_total_tokens of {options.max_total_tokens}")
+                return self._reached("max_total_tokens", str(options.max_total_tokens))
             case "usd":
-                return self._reached(f"max_cost_usd of ${options.max_cost_usd:g}")
+                return self._reached("max_cost_usd", f"${options.max_cost_usd:g}")
             case "unpriced":
-                return TaskError(
-                    "limit", "The model's cost is unknown, so max_cost_usd cannot hold; use max_total_tokens."
-                )
+                return TaskError("limit", "The model's cost is unknown", *NO_PRICE)
         return self._parent.reached() if self._parent else meter.budget.exhausted() if meter.budget else None
 
-    def _reached(self, which: str) -> TaskError:
-        return TaskError("limit", f"The task reached its {which}. {self._advice}")
+    def _reached(self, option: str, amount: str) -> TaskError:
+        return TaskError("limit", "The task reached its ", Setting(option), f" of {amount}. {self._advice}")
 
     def _check_silence(self) -> None:
         allowed = self._options.stall_timeout
@@ -93,7 +91,10 @@ class Limits:
         if quiet >= allowed:
             self._stop(
                 TaskError(
-                    "timeout", f"Nothing happened for the stall_timeout of {allowed:g} s. {self._advice}"
+                    "timeout",
+                    "Nothing happened for the ",
+                    Setting("stall_timeout"),
+                    f" of {allowed:g} s. {self._advice}",
                 )
             )
         else:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from code_agent.adapter import Adapter, Overrides
 from code_agent.adapter.accounts import unlike_the_hosts
 from code_agent.adapter.registry import adapter_class, adapter_names
-from code_agent.errors import ConfigError, unknown
+from code_agent.errors import Advice, ConfigError, unknown
 from code_agent.options import PROFILES, Options, ToolRules
 from code_agent.options.mcp import Server
 from code_agent.permissions.hooks import TOOL_EVENTS, TURN_EVENTS, Hook, parse_hooks
@@ -119,7 +119,11 @@ def one_policy(chain: Sequence[Merged], levels: Sequence[Options]) -> Merged:
     for name in sorted(
         {"model", "api_key", "base_url"} & {n for each in levels for n in each.model_fields_set}
     ):
-        raise ConfigError(f"Each adapter of a chain has its own {name}; give it to the adapter.")
+        raise ConfigError(
+            f"Each adapter of a chain has its own {name}; ",
+            Advice("per_adapter", "give it to the adapter"),
+            ".",
+        )
     rules, hooks, guard = list(first.rules), first.overrides.hooks, first.overrides.guard
     turn_hooks = first.turn_hooks
     for other in others:
@@ -204,7 +208,11 @@ def _leaves_its_key(adapter: Adapter, earlier: Mapping[str, Any], given: Mapping
 
 
 def _differs(name: str) -> ConfigError:
-    return ConfigError(f"The adapters of a chain differ in {name}, but a task has one; give it to the agent.")
+    return ConfigError(
+        f"The adapters of a chain differ in {name}, but a task has one; ",
+        Advice("per_agent", "give it to the agent"),
+        ".",
+    )
 
 
 def _sections(adapter: Adapter, given: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

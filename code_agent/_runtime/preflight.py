@@ -7,13 +7,14 @@ from collections.abc import AsyncIterable, Sequence
 from pathlib import Path
 
 from code_agent._runtime.isolation import plan_mirror
+from code_agent._runtime.limits import NO_PRICE
 from code_agent._runtime.merge import Merged, merge, one_policy
 from code_agent._runtime.plan import Candidate, Plan, checked_parts
 from code_agent._runtime.usage import load_prices, price
 from code_agent._sandbox.machine import Wrap, sandbox_support
 from code_agent._system.loading import loading
 from code_agent.adapter import Adapter, Step
-from code_agent.errors import ConfigError, UnsupportedError, unknown
+from code_agent.errors import Advice, ConfigError, Part, Setting, UnsupportedError, unknown
 from code_agent.options import Options
 from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, MEMORY, OUTPUT, SHELL, TEAM, WRITERS
 from code_agent.permissions.hooks import TOOL_EVENTS
@@ -31,7 +32,7 @@ def make_plan(
     adapters: Sequence[Adapter],
     prompt: Prompt,
     levels: Sequence[Options],
-    alternatives: str = "",
+    alternatives: Sequence[Part] = (),
     private: Sequence[Path] = (),
 ) -> Plan:
     """Raises ConfigError or UnsupportedError. It blocks. `private` is where the sessions are kept."""
@@ -81,8 +82,9 @@ def make_plan(
     for setting, tool in hosted.items():
         if (verdict := policy.judge(tool, {})).denial or verdict.questions:
             raise ConfigError(
-                f"{setting} cannot be used while {tool} is switched off or needs approval. "
-                "Pass network=True, change the rules, or drop the setting."
+                f"{setting} cannot be used while {tool} is switched off or needs approval. Pass ",
+                Setting("network", True),
+                ", change the rules, or drop the setting.",
             )
     for rule in (*policy.auto_approve, *(rule for rules in policy.allow for rule in rules)):
         if rule.text == "WebSearch" and builtin.WebSearch not in tools and rule.text not in hosted.values():
@@ -123,7 +125,7 @@ def check_used(plan: Plan, levels: Sequence[Options]) -> None:
         raise ConfigError("permissive mode cannot close the network; use auto mode, or leave network out.")
 
 
-def _candidate(adapter: Adapter, merged: Merged, shared: Options, alternatives: str) -> Candidate:
+def _candidate(adapter: Adapter, merged: Merged, shared: Options, alternatives: Sequence[Part]) -> Candidate:
     options, capabilities = merged.options, adapter.capabilities
     adapter.installed()
     for name in sorted(capabilities.refuses & options.model_fields_set):
@@ -133,7 +135,7 @@ def _candidate(adapter: Adapter, merged: Merged, shared: Options, alternatives: 
     try:
         credentials = adapter.credentials(options)
     except ConfigError as error:
-        raise ConfigError(f"{error}\n{alternatives}".strip()) from None
+        raise ConfigError(error, *alternatives) from None
     if shared.max_cost_usd:
         load_prices()
         others = [each.model for each in shared.agents.values() if each.model != "inherit"]
@@ -141,10 +143,7 @@ def _candidate(adapter: Adapter, merged: Merged, shared: Options, alternatives: 
         for choice in (options, *(options.model_copy(update={"model": model}) for model in others)):
             billed = adapter.priced_as(choice)
             if billed is not None and price(Step(model=billed, input_tokens=1, output_tokens=1)) is None:
-                raise UnsupportedError(
-                    f"The price of {choice.model or billed} is unknown, so max_cost_usd cannot hold; "
-                    "use max_total_tokens."
-                )
+                raise UnsupportedError(f"The price of {choice.model or billed} is unknown", *NO_PRICE)
     return Candidate(adapter, options, merged.overrides, credentials, adapter.provider(options))
 
 
@@ -177,7 +176,7 @@ def _folder(path: Path, option: str) -> Path:
         os.scandir(folder).close()
     except (OSError, ValueError) as error:
         problem = "does not exist" if isinstance(error, FileNotFoundError) else "is not a readable folder"
-        raise ConfigError(f"The folder {path} ({option}) {problem}.") from error
+        raise ConfigError(f"The folder {path} (", Setting(option), f") {problem}.") from error
     return folder
 
 
@@ -196,19 +195,28 @@ def _sandbox(policy: Policy, options: Options, can_ask: bool) -> tuple[Policy, W
         policy = policy.replace(repo_binds_commands=False)
     if not (wanted or policy.path_denials):
         return policy, None
+    external, no_commands = Setting("sandbox", "external"), Setting("tools.deny", SHELL)
     if options.check and not policy.path_denials:
         raise UnsupportedError(
-            f"The check would run the model's code with no sandbox: {support.detail} "
-            'Or pass sandbox="external" if this container is the boundary.'
+            f"The check would run the model's code with no sandbox: {support.detail} Or pass ",
+            external,
+            " if this container is the boundary.",
         )
     if policy.path_denials:
         raise UnsupportedError(
             f"The rule {policy.path_denials[0].text} cannot bind commands with no sandbox: {support.detail} "
-            'Or switch commands off with tools={"deny": ["Bash"]}.'
+            "Or switch commands off with ",
+            no_commands,
+            ".",
         )
     if not can_ask and not any(rule.command for rule in policy.auto_approve):
         raise UnsupportedError(
-            f"There is no sandbox for commands: {support.detail} Or pass on_approval to be asked about each "
-            'one, sandbox="external" if this container is the boundary, or tools={"deny": ["Bash"]}.'
+            f"There is no sandbox for commands: {support.detail} Or ",
+            Advice("approver", "pass on_approval"),
+            " to be asked about each one, pass ",
+            external,
+            " if this container is the boundary, or pass ",
+            no_commands,
+            ".",
         )
     return policy.replace(sandboxed=False), None

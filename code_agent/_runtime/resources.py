@@ -110,7 +110,7 @@ async def warm(prepared: PreparedTask, resources: Resources, wanted: Callable[[]
         try:
             await connection.opened()
         except TaskError as error:
-            raise TaskError(error.code, plan.conceal(error.message)) from None
+            raise error.edited(plan.conceal) from None
         except asyncio.CancelledError:
             if being_cancelled():  # and not just the spare, by `aclose` or to make room
                 raise

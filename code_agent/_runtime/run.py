@@ -263,7 +263,7 @@ class Run:
     def _public(self, error: TaskError) -> TaskError:
         """A copy for the Result. The original's frames and causes hold the keys, and all of this run."""
         conceal = self.state.plan.conceal
-        copy = TaskError(error.code, conceal(error.message))
+        copy = error.edited(conceal)
         if error.code == "internal" and error.__cause__:
             copy.add_note(conceal("".join(traceback.format_exception(error.__cause__))))
         return copy

@@ -8,6 +8,7 @@ from code_agent._runtime.plan import Candidate, Plan
 from code_agent._workspace.instructions import repo_instructions
 from code_agent.adapter import Setup
 from code_agent.options import Replace
+from code_agent.permissions.calls import SHELL
 from code_agent.permissions.policy import Policy
 from code_agent.tools.names import wire_names
 from code_agent.tools.tool import Tool
@@ -32,7 +33,7 @@ class Setups:
         )
         others = ", ".join(map(str, folders[1:]))
         instructions = [
-            sandbox.terms() if "Bash" in self.tools else "",
+            sandbox.terms() if SHELL in self.tools else "",
             others and f"These folders belong to the workspace too: {others}",
             f"The workspace is a private copy of {plan.mirror.origin}. Where a path in that folder is named, "
             "use the same path in the workspace, and leave the original alone."

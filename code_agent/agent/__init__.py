@@ -17,7 +17,7 @@ from code_agent._system.loading import loading
 from code_agent._system.loops import block_on, on_loop, shielded
 from code_agent.adapter import Adapter, Capabilities
 from code_agent.conversation import Conversation
-from code_agent.errors import ConfigError
+from code_agent.errors import ConfigError, Part
 from code_agent.options import Options, parse_options
 from code_agent.prompts import Prompt
 from code_agent.result import Result
@@ -72,7 +72,7 @@ class Agent:
         self.adapter = self.adapters[0]
         self.defaults = parse_options(defaults)
         self.sessions = Sessions(SQLiteStore() if store is _DEFAULT_STORE else store)
-        self.alternatives = ""
+        self.alternatives: Sequence[Part] = ()
         """Added to the error about missing credentials, when the adapter was not the caller's choice."""
         self.shared = shared or parse_options({})
         levels = [self.shared, self.defaults]  # what is wrong with them raises now

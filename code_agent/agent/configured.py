@@ -10,7 +10,7 @@ from code_agent.adapter.accounts import AccountRefused
 from code_agent.adapter.choices import Choice, adapter_from, agent_spelling, config_path, reading, user_config
 from code_agent.adapter.registry import adapter_class, adapter_names
 from code_agent.agent import Agent
-from code_agent.errors import ConfigError
+from code_agent.errors import ConfigError, Part
 from code_agent.options import parse_options
 
 log = logging.getLogger("code_agent")
@@ -74,7 +74,7 @@ def _first_with_credentials(options: dict[str, Any], defaults: dict[str, Any]) -
     adapters = sorted(
         (adapter_class(name)(**options) for name in adapter_names()), key=lambda it: it.capabilities.fallback
     )
-    problems: list[str] = []
+    problems: list[tuple[Part, ...]] = []
     ready: list[tuple[Adapter, Credentials | None]] = []
     for adapter in adapters:
         merged = merge(adapter, [adapter.defaults, level])
@@ -84,7 +84,7 @@ def _first_with_credentials(options: dict[str, Any], defaults: dict[str, Any]) -
         except AccountRefused:
             ready.append((adapter, None))  # its tasks raise, rather than go to another vendor
         except ConfigError as error:
-            problems.append(f"  {adapter.name}: {error}")
+            problems.append((f"\n  {adapter.name}: ", *error.parts))
         if ready and not {"auth", "env"} & merged.options.model_fields_set:
             break
     if ready:
@@ -94,5 +94,5 @@ def _first_with_credentials(options: dict[str, Any], defaults: dict[str, Any]) -
         return Agent(adapter, **defaults)
     log.info("No adapter has credentials; using the %s adapter.", adapters[-1].name)
     agent = Agent(adapters[-1], **defaults)
-    agent.alternatives = "\n".join(["Or set up another adapter:", *problems[:-1]])
+    agent.alternatives = ["\nOr set up another adapter:", *(part for each in problems[:-1] for part in each)]
     return agent

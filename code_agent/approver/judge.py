@@ -98,7 +98,7 @@ async def _hearing(plan: Plan, case: str, run: RunningTask | None, call_id: str)
                 break
             except TaskError as error:
                 if error.code not in FAILOVER or candidate is plan.candidates[-1]:
-                    raise TaskError(error.code, plan.conceal(error.message)) from None
+                    raise error.edited(plan.conceal) from None
         return listener
     finally:
         await dirs.remove()

@@ -15,7 +15,7 @@ from code_agent.backends.tables import PersistentBackend
 from code_agent.errors import ConfigError, UnsupportedError, unknown
 from code_agent.options import Options, ToolRules
 from code_agent.permissions.calls import READERS, SHELL, WRITERS, Access, accesses, kind_of, path_arguments
-from code_agent.permissions.policy import Policy, Question, Verdict
+from code_agent.permissions.policy import Denied, Policy, Question, Verdict
 from code_agent.permissions.rules import Rule, parse_rule
 
 _SCOPED = re.compile(rf"\s*({NAME}):(.*)", re.DOTALL)
@@ -128,7 +128,7 @@ class MountedPolicy(Policy):
         names = self._names(str(path))
         return any(Policy.unreadable(policy, Path(name), secrets_only=secrets_only) for policy, name in names)
 
-    def switched_off(self, tool: str) -> str | None:
+    def switched_off(self, tool: str) -> Denied | None:
         if kind_of(tool) == "execute":
             members = [
                 self._runner(name) for name in self.mounts.environments if self.mounts.runs_commands(name)
@@ -139,7 +139,7 @@ class MountedPolicy(Policy):
             return super().switched_off(tool)
         reasons = [Policy.switched_off(member, tool) for member in members]
         if not reasons:
-            return "This backend cannot run commands."
+            return Denied("This backend cannot run commands.")
         return reasons[0] if all(reasons) else None
 
     def judge(self, tool: str, arguments: Mapping[str, Any], *, read_only: bool = False) -> Verdict:
@@ -147,7 +147,7 @@ class MountedPolicy(Policy):
             return Verdict(denial)
         if kind_of(tool) == "execute":
             if not self.mounts.runs_commands(name := arguments.get("environment", self.mounts.default)):
-                return Verdict(f"The environment {name} cannot run commands; choose another.")
+                return Verdict(Denied(f"The environment {name} cannot run commands; choose another."))
             parts = [(name, self._runner(name), self._runner(name)._command(arguments))]
         elif path_arguments(tool):
             parts = [
@@ -160,7 +160,7 @@ class MountedPolicy(Policy):
         questions: list[Question] = []
         for name, member, verdict in parts:
             if denial := Policy.switched_off(member, tool) or verdict.denial:
-                return Verdict(f"In {name}: {denial}" if name else denial)
+                return Verdict(replace(denial, reason=f"In {name}: {denial.reason}") if name else denial)
             # The reason holds the name, so that `always` answers for one environment only.
             questions += [
                 replace(each, reason=f"{each.reason} (in {name})", rule=each.rule and f"{name}:{each.rule}")

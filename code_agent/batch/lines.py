@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from code_agent.agent import Agent
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.errors import ConfigError, Part, UnsupportedError
 from code_agent.fleet.agent import FleetAgent
 from code_agent.options import Options
 from code_agent.options.file import FORMATS, slip
@@ -58,17 +58,15 @@ async def checked_lines(agent: Agent, tasks: Tasks, levels: Levels) -> list[Line
     else:
         entries = enumerate(tasks, 1)
     checker, lines = _Checker(agent, levels), []
-    problems: dict[str, list[int]] = {}
+    problems: dict[tuple[Part, ...], list[int]] = {}
     for number, entry in entries:
         try:
             lines.append(await checker.check(number, _parse(entry) if from_file else entry))
         except (ConfigError, UnsupportedError) as error:
-            problems.setdefault(str(error), []).append(number)
+            problems.setdefault(error.parts, []).append(number)
     if problems:
-        listed = (f"  {_numbers(numbers)}: {problem}" for problem, numbers in problems.items())
-        raise ConfigError(
-            "\n".join([f"Nothing was started; fix {tasks if from_file else 'these'}:", *listed])
-        )
+        listed = (ConfigError(f"\n  {_numbers(numbers)}: ", *parts) for parts, numbers in problems.items())
+        raise ConfigError(f"Nothing was started; fix {tasks if from_file else 'these'}:", *listed)
     if not lines:
         raise ConfigError(f"The batch has no tasks; give it one a line, such as {_EXAMPLE}.")
     return lines

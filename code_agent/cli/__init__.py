@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CodeAgentError as error:
         from code_agent.cli.advice import in_flags
 
-        note(f"code-agent: {in_flags(str(error))}")
+        note(f"code-agent: {in_flags(error)}")
         return exits.BAD_INPUT if isinstance(error, ConfigError | UnsupportedError) else exits.FAILED
     except OutputLost as error:
         if isinstance(error.__cause__, BrokenPipeError):

@@ -1,85 +1,88 @@
 """Puts the library's errors and denials in terms of flags."""
 
-import re
 import shlex
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from code_agent.permissions.calls import WEB
-from code_agent.permissions.rules import exact_rule
+from code_agent.errors import Advice, CodeAgentError, Part, Setting, TaskError
 
 if TYPE_CHECKING:
     from code_agent.options import ToolRules
+    from code_agent.permissions.calls import Cause
     from code_agent.result import Denial
 
-_WORDING = {
-    "(repo_path)": "(--repo)",
-    "(additional_directories)": "(--add-dir)",
-    'pass sandbox="external"': "pass --sandbox external",
-    'sandbox="external"': "pass --sandbox external",
-    'or tools={"deny": ["Bash"]}': "or pass --deny Bash",
-    'tools={"deny": ["Bash"]}': "--deny Bash",
-    " in include_ignored": " in --include-ignored",
-    "give the race a check.": "pass --check.",
-    "give the race a repo_path.": "pass --repo.",
-    "network=True": "--network",
-    "pass on_approval": "run on a terminal",
-    "pass api_key": "put api_key in a config file",
-    'set model="ollama/NAME", or base_url and model': "pass --model ollama/NAME, or set OPENAI_BASE_URL too",
-    "Pass Claude Code's path as binary=...": "Set binary in the config file to Claude Code's path.",
-    "give it to the adapter.": "put it in that adapter's entry in the config file, or pass --adapter.",
-    "give it to the agent.": "put it beside the list of adapters in the config file.",
-    "or fork it.": "or resume it with --fork.",
-    "so max_cost_usd cannot hold; use max_total_tokens": "so a cost limit cannot hold; use --max-tokens",
-    "pass repo_url.": "pass --repo URL, or give a batch's line a repo_url.",
-    "or pass ref.": "or pass --ref.",
-    "Unknown permission_mode ": "Unknown mode ",
-    " in tools.allow": " in --allow or tools.allow",
-    " in tools.deny": " in --deny or tools.deny",
-    " in tools.ask": " in --ask or tools.ask",
-    " in tools.auto_approve": " in --auto-approve or tools.auto_approve",
+_FLAGS = {
+    "repo_path": "--repo",
+    "additional_directories": "--add-dir",
+    "permission_mode": "--mode",
+    "max_cost_usd": "--max-cost",
+    "max_total_tokens": "--max-tokens",
+    "stall_timeout": "stall_timeout",
+}
+_ADVICE = {
+    "approver": "run on a terminal",
+    "api_key": "put api_key in a config file",
+    "local_model": "pass --model ollama/NAME, or set OPENAI_BASE_URL too",
+    "binary": "Set binary in the config file to its path.",
+    "per_adapter": "put it in that adapter's entry in the config file, or pass --adapter",
+    "per_agent": "put it beside the list of adapters in the config file",
+    "repo_url": "pass --repo URL, or give a batch's line a repo_url",
 }
 
 
-def in_flags(message: str) -> str:
-    """A message that names Python's options, for someone who has flags."""
-    return re.sub("|".join(map(re.escape, _WORDING)), lambda found: _WORDING[found[0]], message)
+def in_flags(error: CodeAgentError, from_config: Collection[str] = ()) -> str:
+    """The error's message for someone who has flags. The options `from_config` keep their names."""
+
+    def words(part: Part) -> str:
+        if isinstance(part, Advice):
+            return _ADVICE[part.kind]
+        if not isinstance(part, Setting) or part.option in from_config:
+            return str(part)
+        section, _, key = part.option.rpartition(".")
+        flag = _FLAGS.get(key, f"--{key.replace('_', '-')}")
+        if isinstance(part.value, str):
+            return f"{flag} {part.value}"
+        return f"{flag} or {part.option}" if section else flag
+
+    return (f"{error.code}: " if isinstance(error, TaskError) else "") + "".join(map(words, error.parts))
 
 
 def remedies(denial: "Denial", flags: "ToolRules", config: "ToolRules") -> list[str]:
     """What to change so that the call is not denied for the same reason. Empty if a person refused it."""
-    reason, found = denial.reason, []
-    for kind in ("deny", "ask"):
-        for rules, advice in (
-            (flags, "drop --{} {}"),
-            (config, "take {1} out of tools.{0} in the config file"),
-        ):
-            for rule in getattr(rules, kind):
-                if f"rule {rule} in tools.{kind}" in reason or f"whether it matches {rule}," in reason:
-                    found.append(advice.format(kind, _quoted(rule)))
-    for rule, source in re.findall(r"[Tt]he rule (.+?) in (tools\.\w+|/.+?) (?:forbids|matches)", reason):
-        if source.startswith("/"):
-            found.append(f"take {_quoted(rule)} out of {_quoted(source)}")
-    if reason.endswith("in tools.allow."):
-        rule = denial.name
-        if "among the paths" in reason:
-            rule = exact_rule(rule, reason.partition(" is not among the paths")[0])
+    kinds = {cause.kind for cause in denial.causes}
+    if "refused" in kinds:
+        return []
+    found = [each for cause in denial.causes for each in _against(cause, flags, config)]
+    if "nobody_to_ask" not in kinds:
+        return found
+    if "network" in kinds:
+        return [*found, "add --network"]
+    if denial.rule:
+        return [*found, f"add --auto-approve {_quoted(denial.rule)}"]
+    if "no_sandbox" in kinds:
+        return [*found, "add --sandbox external, if this container is the boundary"]
+    in_any_mode = kinds & {"possible_rule", "hook"}
+    return found or ["run on a terminal to be asked" + ("" if in_any_mode else ", or add --mode permissive")]
+
+
+def _against(cause: "Cause", flags: "ToolRules", config: "ToolRules") -> list[str]:
+    rule, found = _quoted(cause.rule or ""), []
+    if cause.source in ("tools.deny", "tools.ask"):
+        kind = cause.source.removeprefix("tools.")
+        if cause.rule in getattr(flags, kind):
+            found.append(f"drop --{kind} {rule}")
+        if cause.rule in getattr(config, kind):
+            found.append(f"take {rule} out of {cause.source} in the config file")
+    elif cause.kind == "rule":
+        found.append(f"take {rule} out of {_quoted(cause.source)}")
+    elif cause.kind == "not_allowed":
         if flags.allow is not None:
-            found.append(f"add --allow {_quoted(rule)}")
+            found.append(f"add --allow {rule}")
         if config.allow is not None:
-            found.append(f"have {_quoted(rule)} in tools.allow in the config file")
-    elif reason.endswith("nobody to ask."):
-        if denial.name in WEB and "it uses the network" in reason:
-            found.append("add --network")
-        elif denial.rule:
-            found.append(f"add --auto-approve {_quoted(denial.rule)}")
-        elif "there is no sandbox" in reason:
-            found.append("add --sandbox external, if this container is the boundary")
-        elif not found:
-            any_mode = "whether it matches" in reason or "a hook asks" in reason
-            found.append("run on a terminal to be asked" + ("" if any_mode else ", or add --mode permissive"))
-    elif opening := re.search(r"ask the user to add (.+) to tools\.auto_approve\.$", reason):
-        found.append(f"add --auto-approve {_quoted(opening[1])}")
-    elif re.search(r"read-only in \w+ mode\.$", reason):
+            found.append(f"have {rule} in tools.allow in the config file")
+    elif cause.kind == "closed" and cause.rule:
+        found.append(f"add --auto-approve {rule}")
+    elif cause.kind == "git":
         found.append("add --mode permissive")
     return found
 

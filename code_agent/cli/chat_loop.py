@@ -93,7 +93,7 @@ class Chat:
                 elif text.strip():
                     await self._turn(text.removeprefix("/"))
             except CodeAgentError as error:
-                self._screen.line(in_flags(str(error)), "red")
+                self._screen.line(in_flags(error), "red")
 
     async def _turn(self, text: str) -> None:
         approver = Approver()
@@ -152,7 +152,7 @@ class Chat:
             agent = await asyncio.to_thread(self._vendors.make, name, model)
             await self._conversation._move(agent, self._vendors.rules, {"on_approval": bool})
         except CodeAgentError as error:
-            raise ConfigError(f"{error}\nStill using {escaped(title(self._agent))}.") from error
+            raise ConfigError(error, f"\nStill using {escaped(title(self._agent))}.") from error
         earlier, self._agent = self._agent, agent
         await earlier.aclose()
         self._screen.line(escaped(f"Now using {title(agent)}."))

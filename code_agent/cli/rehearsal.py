@@ -17,7 +17,7 @@ from code_agent.cli.ui.screen import Screen
 from code_agent.cli.ui.transcript import Transcript, summary
 from code_agent.cli.ui.watch import watch
 from code_agent.errors import CodeAgentError
-from code_agent.permissions.calls import ApprovalRequest
+from code_agent.permissions.calls import SHELL, ApprovalRequest
 from code_agent.testing import ScriptedModel, built_environment, edit, read, say, shell
 
 _SAMPLE = Path(__file__).with_name("sample-repo")
@@ -65,7 +65,7 @@ def rehearse(adapter: Adapter, screen: Screen) -> str | None:
             return "the test still fails on disk."
         if [file.path for file in result.files] != ["stats.py"]:
             return "the diff is not that of the fix."
-        if [call.is_error for call in result.tool_calls if call.name == "Bash"] != [True, False]:
+        if [call.is_error for call in result.tool_calls if call.name == SHELL] != [True, False]:
             return "the agent did not see the test fail and then pass."
     return None
 
@@ -81,7 +81,7 @@ def _script(model: ScriptedModel, repo: Path) -> None:
 
 
 def _is_ours(request: ApprovalRequest) -> bool:
-    return request.name == "Bash" and request.input["command"] == shlex.join(_TEST)
+    return request.name == SHELL and request.input["command"] == shlex.join(_TEST)
 
 
 def _tests_pass(repo: Path) -> bool:

@@ -182,7 +182,7 @@ def show(
     if result.patch and not args.patch and not args.json:
         screen.line(f"Nothing is applied. In a clone, run: {again} --patch - | git apply")
     if result.error:
-        note(f"code-agent: {in_flags(str(result.error))}")
+        note(f"code-agent: {in_flags(result.error)}")
     return {"completed": exits.DONE, "failed": exits.FAILED, "cancelled": exits.INTERRUPTED}[result.status]
 
 

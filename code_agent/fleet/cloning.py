@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from code_agent import processes
 from code_agent._system.programs import find_program
-from code_agent.errors import ConfigError
+from code_agent.errors import ConfigError, Setting
 from code_agent.fleet.request import check_repo
 
 TIMEOUT = 600.0
@@ -107,7 +107,9 @@ async def _check_out(git: "_Git", url: str, ref: str | None) -> str:
         await git("checkout", "--quiet", "--detach", commit)
     if head := await git.commit("HEAD"):
         return head
-    raise ConfigError(f"The repo {url} has no commit on its default branch; push one, or pass ref.")
+    raise ConfigError(
+        f"The repo {url} has no commit on its default branch; push one, or pass ", Setting("ref"), "."
+    )
 
 
 class _Git:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic.alias_generators import to_snake
 
-from code_agent.errors import ConfigError
+from code_agent.errors import Advice, ConfigError
 from code_agent.images import Image
 from code_agent.prompts import Parts, Prompt, parts_of
 
@@ -151,7 +151,11 @@ def make_request(
     adapters, options, kept = _divide(choice, levels)
     url, ref = kept.pop("repo_url", None), kept.pop("ref", None)
     if url is None:
-        raise ConfigError("A worker clones the repo, so the task needs its git URL; pass repo_url.")
+        raise ConfigError(
+            "A worker clones the repo, so the task needs its git URL; ",
+            Advice("repo_url", "pass repo_url"),
+            ".",
+        )
     parts = [part if isinstance(part, str) else Picture(base64=part.base64) for part in parts_of(prompt)]
     return Request(prompt=parts, repo_url=url, ref=ref, adapters=adapters, options=options), kept
 

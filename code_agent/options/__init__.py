@@ -14,7 +14,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from code_agent.errors import ConfigError, unknown
+from code_agent.errors import ConfigError, Setting, unknown
 from code_agent.options.mcp import Mcp, Server
 from code_agent.options.section import NO_FLAG, Amount, Count, Section
 
@@ -222,7 +222,7 @@ def _explain(problems: "list[ErrorDetails]") -> ConfigError:
         return unknown("option", last, section.model_fields, ".".join(parents))
     name = ".".join(parents if last in _BRANCHES else [*parents, last])
     if problem["type"] == "literal_error":
-        return unknown(name, str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
+        return unknown(Setting(name), str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
     if problem["type"] == "model_type" and (kind := _BY_NAME.get(problem["ctx"]["class_name"])):
         return ConfigError(
             f"The option {name} must be a mapping with keys among {', '.join(kind.model_fields)}."

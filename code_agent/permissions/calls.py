@@ -133,6 +133,52 @@ class Deny:
     reason: str = ""
 
 
+CauseKind = Literal[
+    "rule",
+    "possible_rule",
+    "not_allowed",
+    "closed",
+    "git",
+    "runs_later",
+    "outside",
+    "network",
+    "no_sandbox",
+    "mode",
+    "hook",
+    "nobody_to_ask",
+    "refused",
+    "other",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    """One reason why a call was denied or needs approval, for programs to read.
+
+    | `kind` | Meaning |
+    | --- | --- |
+    | `rule` | A deny or ask rule matches. |
+    | `possible_rule` | The command's text does not show whether such a rule matches. |
+    | `not_allowed` | `tools.allow` does not list it. |
+    | `closed` | The file may hold credentials, or is the agent's own. |
+    | `git` | It writes in `.git`. |
+    | `runs_later` | It writes a file that can run code later, outside the sandbox. |
+    | `outside` | It leaves the workspace or the sandbox. |
+    | `network` | It uses the network. |
+    | `no_sandbox` | There is no sandbox for the command. |
+    | `mode` | The permission mode asks about such calls. |
+    | `hook` | A hook denied it, or asks. |
+    | `nobody_to_ask` | It needs approval, for the other causes, and there is no approver. |
+    | `refused` | The approver said no. |
+    """
+
+    kind: CauseKind
+    rule: str | None = None
+    """The rule that matched; for `not_allowed` and `closed`, the one that would let the call through."""
+    source: str = ""
+    """Where a rule that matched is written: `tools.deny`, `tools.ask`, or the path of a repo's file."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ApprovalRequest:
     """What `on_approval` is asked."""
@@ -153,3 +199,5 @@ class ApprovalRequest:
     """Whether a yes takes the call out of the sandbox or the workspace, or onto the network."""
     workspace: str | None = None
     """The folder that the call is made in. A teammate's is its own copy."""
+    causes: tuple[Cause, ...] = ()
+    """`reason` as data."""

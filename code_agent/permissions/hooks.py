@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 
 from code_agent._system.callbacks import invoke
 from code_agent.errors import ConfigError, unknown
-from code_agent.permissions.calls import BUILT_IN, WRITERS, Deny
+from code_agent.permissions.calls import BUILT_IN, SHELL, WRITERS, Deny
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")
 TURN_EVENTS = ("UserPromptSubmit", "Stop", "PreCompact")
@@ -123,7 +123,7 @@ class Answer:
 
 def _other_names(tool: str) -> tuple[str, ...]:
     flat = tool.replace(".", "__")
-    own = ("apply_patch",) if tool in WRITERS else ("shell", "exec_command") if tool == "Bash" else ()
+    own = ("apply_patch",) if tool in WRITERS else ("shell", "exec_command") if tool == SHELL else ()
     return (flat, f"mcp__{flat}", f"mcp__code_agent__{flat}", *own)
 
 

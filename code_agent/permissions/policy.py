@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final, Literal, Self
@@ -22,6 +22,7 @@ from code_agent.permissions.calls import (
     WEB,
     WRITERS,
     Access,
+    Cause,
     accesses,
     kind_of,
     path_arguments,
@@ -43,6 +44,7 @@ _OTHER_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)/(task/\d+/)?(environ|
 class Question:
     """One reason to ask. `Allow(always=True)` answers every later one with the same reason and subject."""
 
+    cause: Cause
     reason: str
     subject: str = ""
     rule: str | None = None
@@ -52,10 +54,18 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
+class Denied:
+    """Why a call cannot run, in words for the model and as data."""
+
+    reason: str
+    cause: Cause = field(default=Cause("other"))
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     """Deny if there is a denial, else ask if there are questions, else run."""
 
-    denial: str | None = None
+    denial: Denied | None = None
     questions: tuple[Question, ...] = ()
     reach: Reach = "sandbox"
 
@@ -231,23 +241,25 @@ class Policy:
     def bare_questions(self, tool: str) -> tuple[Question, ...]:
         return tuple(_asked(rule) for rule in self.ask if rule.bare and rule.covers(tool))
 
-    def switched_off(self, tool: str) -> str | None:
+    def switched_off(self, tool: str) -> Denied | None:
         """Why no call of this tool can run, if none can."""
         if tool == OUTPUT:
             return None
         if tool in ("BashOutput", "KillShell") and (denial := self.switched_off(SHELL)):
             return denial
         if tool in BUILT_IN and not all(any(rule.covers(tool) for rule in each) for each in self.allow):
-            return f"{tool} is not in tools.allow."
+            return Denied(f"{tool} is not in tools.allow.", Cause("not_allowed", tool))
         return next((_denied(rule) for rule in self.deny if rule.bare and rule.covers(tool)), None)
 
     def _other(self, tool: str, read_only: bool) -> Verdict:
         if self.mode == "permissive" or tool in HARMLESS or _has_bare(self.auto_approve, tool):
             return Verdict()
         if tool in WEB and not self.network:
-            return Verdict(questions=(Question("it uses the network", tool, tool, widens=True),))
+            return Verdict(
+                questions=(Question(Cause("network"), "it uses the network", tool, tool, widens=True),)
+            )
         if tool not in BUILT_IN and self.mode == "strict" and not read_only:
-            return Verdict(questions=(Question("it is not marked read-only", tool, tool),))
+            return Verdict(questions=(Question(Cause("mode"), "it is not marked read-only", tool, tool),))
         return Verdict()
 
     def _file(self, tool: str, written: str, access: Access) -> Verdict:
@@ -269,14 +281,19 @@ class Policy:
             ]
 
         if not all(map(permitting, self.allow)):
-            return Verdict(f"{written} is not among the paths in tools.allow.")
+            return Verdict(
+                Denied(
+                    f"{written} is not among the paths in tools.allow.",
+                    Cause("not_allowed", exact_rule(tool, written)),
+                )
+            )
         for rule in forbidding(self.deny):
             return Verdict(_denied(rule))
         # These name other files in a vendor's process than in ours, and hold the model's key.
         if any(_OTHER_PROCESS.match(path) for path in (written, real)):
-            return Verdict("File tools cannot look into processes.")
+            return Verdict(Denied("File tools cannot look into processes."))
         if self._is_anothers(real):
-            return Verdict(f"{written} is private to another task, or to the agent.")
+            return Verdict(Denied(f"{written} is private to another task, or to the agent."))
         if not any(_within(real, folder) for folder in self.folders):
             vars(self).pop("_secrets", None)  # the home folder may have changed since the last look
         if self.closes(real):
@@ -286,33 +303,39 @@ class Policy:
             # Nobody is asked here, and a prompt that names an absolute path leads a model to this.
             for prefix in self._prefixes:
                 if writes and _within(twin := prefix + real, self.folders[0]):
-                    return Verdict(f"This task works in a private copy; change {twin} instead.")
+                    return Verdict(Denied(f"This task works in a private copy; change {twin} instead."))
             return Verdict(questions=tuple(questions))
         home = next((each for each in (*self.folders, self.scratch) if each and _within(real, each)), None)
         names = {name.casefold() for path in (written, real) for name in _below(path, home).parts}
         if writes and ".git" in names:
-            return Verdict(f".git is read-only in {self.mode} mode.")
+            return Verdict(Denied(f".git is read-only in {self.mode} mode.", Cause("git")))
         guarded = self._guarded(real, names) if writes else None
         exact = exact_rule("Edit" if writes else "Read", real)
         approving = permitting(self.auto_approve)
         if guarded:
             if not any(guarded in rule.text or rule.text == exact for rule in approving):
                 reason = f"{guarded} can run code later, outside the sandbox"
-                questions.append(Question(reason, real, exact, widens=True))
+                questions.append(Question(Cause("runs_later"), reason, real, exact, widens=True))
         elif home is None:
             if all(rule.bare for rule in approving):
                 verb = "writes" if writes else "reads"
-                questions.append(Question(f"it {verb} outside the workspace", real, exact, widens=True))
+                questions.append(
+                    Question(Cause("outside"), f"it {verb} outside the workspace", real, exact, widens=True)
+                )
         elif writes and self.mode == "strict" and not approving:
-            questions.append(Question("strict mode asks before each write", rule=tool))
+            questions.append(Question(Cause("mode"), "strict mode asks before each write", rule=tool))
         return Verdict(questions=tuple(questions))
 
-    def _why_closed(self, written: str, real: str) -> str:
+    def _why_closed(self, written: str, real: str) -> Denied:
         if self.virtual or any(_within(real, store) for store in self.stores):
-            return f"{written} is closed: it counts as a credential store, or holds the agent's own records."
-        return (
+            reason = (
+                f"{written} is closed: it counts as a credential store, or holds the agent's own records."
+            )
+            return Denied(reason, Cause("closed"))
+        return Denied(
             f"{written} may hold credentials, so it is closed in {self.mode} mode. If you need it, ask the "
-            f"user to add {exact_rule('Read', real)} to tools.auto_approve."
+            f"user to add {exact_rule('Read', real)} to tools.auto_approve.",
+            Cause("closed", exact_rule("Read", real)),
         )
 
     def _is_anothers(self, path: str) -> bool:
@@ -330,7 +353,8 @@ class Policy:
         line = shell.parse(text)
         possible = line.commands + line.wrapped
         if not all(_has_bare(each, SHELL) or _every_part(each, line) for each in self.allow):
-            return Verdict("Not every part of this line is among the commands in tools.allow.")
+            reason = "Not every part of this line is among the commands in tools.allow."
+            return Verdict(Denied(reason, Cause("not_allowed", SHELL)))
         questions: list[Question] = []
         for rules in (self.deny, self.ask):
             for rule in rules:
@@ -342,10 +366,14 @@ class Policy:
                 if "yes" in caught:
                     questions.append(_asked(rule))
                 elif "maybe" in caught or not line.parsed:
-                    questions.append(Question(f"its text does not show whether it matches {rule.text}", text))
+                    source = rule.source or ("tools.deny" if rules is self.deny else "tools.ask")
+                    reason = f"its text does not show whether it matches {rule.text}"
+                    questions.append(Question(Cause("possible_rule", rule.text, source), reason, text))
         if self.mode == "permissive":
             if leaves and self.path_denials:
-                questions.append(Question("it asks to leave the sandbox", text, widens=True))
+                questions.append(
+                    Question(Cause("outside"), "it asks to leave the sandbox", text, widens=True)
+                )
             return Verdict(questions=tuple(questions), reach="anywhere")
         workdir = self.real(str(self.folders[0] / str(arguments.get("workdir") or "")), "read")
         if _every_part(self.auto_approve, line) and any(_within(workdir, each) for each in self.folders):
@@ -356,13 +384,19 @@ class Policy:
         rule_text = _command_rule(line)
         if _cleans_ignored(possible):
             questions.append(
-                Question("git clean -x destroys files that undo cannot restore", text, rule_text)
+                Question(
+                    Cause("mode"), "git clean -x destroys files that undo cannot restore", text, rule_text
+                )
             )
         if leaves:
-            questions.append(Question("it asks to leave the sandbox", text, rule_text, widens=True))
+            questions.append(
+                Question(Cause("outside"), "it asks to leave the sandbox", text, rule_text, widens=True)
+            )
         elif not self.sandboxed:
             place = "in this backend" if self.virtual else "on this machine"
-            questions.append(Question(f"there is no sandbox {place}", text, rule_text, widens=True))
+            questions.append(
+                Question(Cause("no_sandbox"), f"there is no sandbox {place}", text, rule_text, widens=True)
+            )
         return Verdict(questions=tuple(questions), reach="anywhere" if leaves else "sandbox")
 
 
@@ -372,12 +406,14 @@ def own_stores(private: Sequence[Path]) -> list[Path]:
     return [*map(Path, dict.fromkeys(stores))]
 
 
-def _denied(rule: Rule) -> str:
-    return f"The rule {rule.text} in {rule.source or 'tools.deny'} forbids this."
+def _denied(rule: Rule) -> Denied:
+    source = rule.source or "tools.deny"
+    return Denied(f"The rule {rule.text} in {source} forbids this.", Cause("rule", rule.text, source))
 
 
 def _asked(rule: Rule) -> Question:
-    return Question(f"the rule {rule.text} in {rule.source or 'tools.ask'} matches")
+    source = rule.source or "tools.ask"
+    return Question(Cause("rule", rule.text, source), f"the rule {rule.text} in {source} matches")
 
 
 def _has_bare(rules: Sequence[Rule], tool: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from code_agent.errors import ConfigError
 from code_agent.permissions import shell
-from code_agent.permissions.calls import BUILT_IN, ESCALATE, READERS, WRITERS, Call
+from code_agent.permissions.calls import BUILT_IN, ESCALATE, READERS, SHELL, WRITERS, Call
 from code_agent.permissions.policy import Policy, Verdict, _asked, _denied
 from code_agent.permissions.repo_files import Written, written_rules
 from code_agent.permissions.rules import CommandPattern, Rule, parse_rule, wildcard
@@ -78,16 +78,16 @@ def _readings(text: str, written: Written, workspace: Path) -> Iterator[Rule]:
         raise ValueError('write it like "Bash(git push:*)" or "Read(./.env)"')
     name, inner = _NAMES.get(shape[1].lower(), shape[1]), (shape[2] or "").strip()
     if inner and name not in BUILT_IN:
-        name = next(iter(difflib.get_close_matches(name, ("Read", "Write", "Edit", "Bash"), 1, 0.7)), name)
+        name = next(iter(difflib.get_close_matches(name, ("Read", "Write", "Edit", SHELL), 1, 0.7)), name)
     whole = _tool(name)
     if inner in ("", "*"):
         yield whole
     elif name in READERS | WRITERS:
         yield from _paths(name, inner, list(dict.fromkeys([written.folder, workspace])))
-    elif name in ("Bash", "Agent") and (named := _ARGUMENT.fullmatch(inner)):
+    elif name in (SHELL, "Agent") and (named := _ARGUMENT.fullmatch(inner)):
         key, value = named[1], wildcard(named[2])
         yield replace(whole, call=lambda given: key in given and bool(value.match(_as_text(given[key]))))
-    elif name == "Bash":
+    elif name == SHELL:
         yield from _commands(inner, whole)
     elif name == "Agent":
         kind = wildcard(inner.removeprefix("subagent_type:").strip())

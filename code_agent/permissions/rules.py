@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from code_agent._system.loading import loading
-from code_agent.errors import ConfigError, unknown
-from code_agent.permissions.calls import BUILT_IN, READERS, WRITERS
+from code_agent.errors import ConfigError, Setting, unknown
+from code_agent.permissions.calls import BUILT_IN, READERS, SHELL, WRITERS
 from code_agent.permissions.spelling import command_mistake, path_mistake, several_rules
 
 if TYPE_CHECKING:
@@ -251,14 +251,14 @@ def parse_rule(
     `virtual` folders are a backend's, so the host's symbolic links say nothing about them.
     `as_written` takes a pattern that looks like a mistake for what it says.
     """
-    where = f"tools.{kind}"
+    where = Setting(f"tools.{kind}")
     if not as_written and (rules := several_rules(text.strip())):
-        raise ConfigError(f'The rule "{text}" in {where} is malformed: it is a list; {_advice(rules)}')
+        raise ConfigError(f'The rule "{text}" in ', where, f" is malformed: it is a list; {_advice(rules)}")
     shape = re.fullmatch(r"([^()]+)(?:\((.*)\))?", text.strip(), re.DOTALL)
     if not shape:
         closed = f'did you mean "{text.strip()})"?' if text.find("(") > 0 and ")" not in text else None
         advice = closed or 'write it like "Bash", "Bash(git push:*)" or "Read(.env)".'
-        raise ConfigError(f'The rule "{text}" in {where} is malformed; {advice}')
+        raise ConfigError(f'The rule "{text}" in ', where, f" is malformed; {advice}")
     name, inner = shape[1].rstrip(), shape[2] and shape[2].strip()
     names = wildcard(name)
     tools = {tool for tool in BUILT_IN if names.match(tool)}
@@ -266,11 +266,13 @@ def parse_rule(
     if not tools and server not in custom and not any(map(names.match, custom)):
         _refuse_name(name, where, custom)
     forbids = kind in ("deny", "ask")
-    if inner is None or (inner == "*" and name == "Bash"):
-        if kind == "auto_approve" and name.rstrip("*") == "Bash":
+    if inner is None or (inner == "*" and name == SHELL):
+        if kind == "auto_approve" and name.rstrip("*") == SHELL:
             raise ConfigError(
-                f'The rule "{text}" in {where} would approve nothing; name the commands, as in '
-                '"Bash(git commit:*)", or leave it out. To run every command unasked, use permissive mode.'
+                f'The rule "{text}" in ',
+                where,
+                " would approve nothing; name the commands, as in "
+                '"Bash(git commit:*)", or leave it out. To run every command unasked, use permissive mode.',
             )
         if kind != "allow":
             tools |= {kin for tool in tools for kin in _KIN.get(tool, ())}
@@ -278,12 +280,12 @@ def parse_rule(
     try:
         if not inner:
             raise ValueError(f'its brackets are empty; did you mean "{name}"?')
-        if name != "Bash" and name not in READERS | WRITERS:
+        if name != SHELL and name not in READERS | WRITERS:
             raise ValueError(f'only Bash and the file tools take a pattern; did you mean "{name}"?')
-        if not as_written and (mistake := (command_mistake if name == "Bash" else path_mistake)(inner)):
+        if not as_written and (mistake := (command_mistake if name == SHELL else path_mistake)(inner)):
             meant = [f"{name}({each})" for each in mistake.meant]
             raise ValueError(f"{mistake.cause}; {_advice(meant)}" if meant else mistake.cause)
-        if name == "Bash":
+        if name == SHELL:
             return Rule(text, frozenset(tools), names, command=CommandPattern(inner, forbids=forbids))
         # An edit shows what it replaces, so a file that cannot be read cannot be edited either.
         family = WRITERS if name in WRITERS else READERS | WRITERS if forbids else READERS
@@ -295,7 +297,7 @@ def parse_rule(
         return Rule(text, family, names, anchors=(*anchors, *_real_anchors(() if virtual else trusted)))
     except ValueError as error:
         problem = str(error) if str(error).endswith("?") else f"{error}."
-        raise ConfigError(f'The rule "{text}" in {where} is malformed: {problem}') from error
+        raise ConfigError(f'The rule "{text}" in ', where, f" is malformed: {problem}") from error
 
 
 def _advice(rules: Sequence[str]) -> str:
@@ -303,14 +305,14 @@ def _advice(rules: Sequence[str]) -> str:
     return f"did you mean {'the separate rules ' * (len(rules) > 1)}{quoted}?"
 
 
-def _refuse_name(name: str, where: str, custom: Collection[str]) -> None:
+def _refuse_name(name: str, where: Setting, custom: Collection[str]) -> None:
     if name.startswith("mcp__"):
         dotted = ".".join([*name.split("__", 2)[1:], "*"][:2])
-        raise ConfigError(f'Unknown tool "{name}" in {where}; did you mean "{dotted}"?')
+        raise ConfigError(f'Unknown tool "{name}" in ', where, f'; did you mean "{dotted}"?')
     server, dot, tool = name.partition(".")
     if not dot:
         raise unknown("tool", name, [*sorted(BUILT_IN), *custom], where)
     # One policy often serves runs with different MCP servers, so an absent server is no mistake by itself.
     servers = {each[:-2].lower(): each[:-2] for each in custom if each.endswith(".*")}
     for near in difflib.get_close_matches(server.lower(), servers, n=1, cutoff=0.8):
-        raise ConfigError(f'Unknown tool "{name}" in {where}; did you mean "{servers[near]}.{tool}"?')
+        raise ConfigError(f'Unknown tool "{name}" in ', where, f'; did you mean "{servers[near]}.{tool}"?')

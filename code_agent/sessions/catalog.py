@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from code_agent._system.loops import on_loop
 from code_agent._system.worker import Worker
-from code_agent.errors import ConfigError
+from code_agent.errors import ConfigError, Setting
 from code_agent.sessions.claims import Claim
 from code_agent.sessions.history import (
     inherited,
@@ -238,7 +238,11 @@ def _unknown(id: str) -> ConfigError:
 
 def _claim(store: Store, id: str, held: ExitStack) -> Claim:
     if not (claim := Claim.on(store, id)).take():
-        raise ConfigError(f"The session {id!r} is in use; wait for its task to end, or fork it.")
+        raise ConfigError(
+            f"The session {id!r} is in use; wait for its task to end, or resume it with ",
+            Setting("fork", True),
+            ".",
+        )
     held.callback(claim.release)
     return claim
 

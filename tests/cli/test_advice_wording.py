@@ -1,33 +1,16 @@
-"""The advice knows the library's errors and denials by their words, so neither may change alone."""
+"""Errors and denials carry data, from which the command line words its advice."""
 
-import ast
-from functools import cache
+import pickle
 from pathlib import Path
 
 import pytest
 
-from code_agent import ConfigError, UnsupportedError, create_agent
+from code_agent import Cause, ConfigError, TaskError, UnsupportedError, create_agent
 from code_agent._sandbox.machine import Support
 from code_agent.cli import advice
+from code_agent.errors import Setting
 from code_agent.options import ToolRules
-from code_agent.testing import read, say, shell, write
-
-ROOT = Path(__file__).parents[2]
-ASSEMBLED = {
-    "(repo_path)": {"repo_path": "missing"},
-    "(additional_directories)": {"additional_directories": ["missing"]},
-    "Unknown permission_mode ": {"permission_mode": "atuo"},
-    "so max_cost_usd cannot hold; use max_total_tokens": {"model": "ollama/x", "max_cost_usd": 1},
-    **{f" in tools.{kind}": {"tools": {kind: ["bash"]}} for kind in ("allow", "deny", "ask", "auto_approve")},
-}
-
-
-@cache
-def literals():
-    files = {*ROOT.glob("code_agent/**/*.py"), *ROOT.glob("adapters/**/*.py")}
-    sources = (file.read_text() for file in files if file.name != "advice.py" and "testing" not in file.parts)
-    nodes = (node for text in sources if "Error" in text for node in ast.walk(ast.parse(text)))
-    return "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+from code_agent.testing import fail, read, say, shell, write
 
 
 @pytest.fixture
@@ -41,16 +24,53 @@ def no_sandbox(monkeypatch):
     monkeypatch.setattr("code_agent._runtime.preflight.sandbox_support", lambda: Support(None, "None here."))
 
 
-def test_each_phrase_is_in_a_message():
-    assert [each for each in advice._WORDING if each not in ASSEMBLED and each not in literals()] == []
-
-
-@pytest.mark.parametrize("phrase", ASSEMBLED)
-async def test_each_assembled_phrase_is_in_its_error(phrase, agent):
+@pytest.mark.parametrize(
+    ("options", "in_python", "in_flags"),
+    [
+        ({"repo_path": "missing"}, "(repo_path)", "(--repo)"),
+        ({"additional_directories": ["missing"]}, "(additional_directories)", "(--add-dir)"),
+        ({"permission_mode": "atuo"}, "Unknown permission_mode", "Unknown --mode"),
+        ({"model": "ollama/x", "max_cost_usd": 1}, "use max_total_tokens", "use --max-tokens"),
+        ({"tools": {"auto_approve": ["bash"]}}, "in tools.auto_approve", "in --auto-approve or tools.auto"),
+        ({}, 'or pass tools={"deny": ["Bash"]}', "or pass --deny Bash"),
+        ({}, "Or pass on_approval", "Or run on a terminal"),
+        ({}, 'sandbox="external"', "--sandbox external"),
+    ],
+)
+async def test_an_error_names_the_option_or_its_flag(options, in_python, in_flags, agent, no_sandbox):
     with pytest.raises((ConfigError, UnsupportedError)) as caught:
-        await agent.run("Go", **ASSEMBLED[phrase])
-    assert phrase in str(caught.value)
-    assert advice._WORDING[phrase] in advice.in_flags(str(caught.value))
+        await agent.run("Go", **options, **({"sandbox": "external"} if options else {}))
+    assert in_python in str(caught.value)
+    assert in_flags in advice.in_flags(caught.value)
+
+
+async def test_the_users_own_words_are_not_reworded(agent):
+    with pytest.raises(ConfigError) as caught:
+        await agent.run("Go", repo_path="network=True (repo_path)")
+    assert caught.value.options == ("repo_path",)
+    assert "network=True (repo_path) (--repo)" in advice.in_flags(caught.value)
+
+
+async def test_a_failure_says_which_limit_or_status(agent, scripted_model):
+    scripted_model.script(write("a", ""), fail(401))
+    limit, refusal = (await agent.prompt("Go", max_turns=1)).error, (await agent.prompt("Go")).error
+    assert (limit.options, refusal.options, refusal.status) == (("max_turns",), (), 401)
+
+
+def test_an_error_keeps_its_data_between_processes():
+    error = pickle.loads(pickle.dumps(TaskError("limit", "Raise ", Setting("timeout"), status=400)))
+    assert (str(error), error.options, error.status) == ("limit: Raise timeout", ("timeout",), 400)
+
+
+async def test_a_denial_and_a_question_carry_their_causes(agent, scripted_model):
+    scripted_model.script(shell("rm x"), shell("make"), say("Done"))
+    asked = []
+    rules = {"deny": ["Bash(rm:*)"], "ask": ["Bash(make:*)"]}
+    denied, refused = (await agent.prompt("Go", tools=rules, on_approval=asked.append)).denials
+    assert denied.causes == (Cause("rule", "Bash(rm:*)", "tools.deny"),)
+    assert asked[0].causes == (Cause("rule", "Bash(make:*)", "tools.ask"),)
+    assert refused.causes == (*asked[0].causes, Cause("refused"))
+    assert advice.remedies(refused, ToolRules(**rules), ToolRules()) == []
 
 
 @pytest.mark.parametrize(
@@ -71,7 +91,6 @@ async def test_the_remedy_for_having_no_sandbox(no_sandbox, agent, scripted_mode
     scripted_model.script(shell("a; b"), say("Done"))
     [denial] = (await agent.prompt("Go", tools={"auto_approve": ["Bash(ls:*)"]})).denials
     assert "--sandbox external" in advice.remedies(denial, ToolRules(), ToolRules())[0]
-    assert advice.in_flags('Or pass sandbox="external" if') == "Or pass --sandbox external if"
 
 
 async def test_the_remedy_for_a_closed_file_opens_it(agent, scripted_model):

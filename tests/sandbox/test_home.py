@@ -185,7 +185,7 @@ def test_a_denial_holds_in_what_is_open_or_cleaned(box, home):
 def test_the_model_is_told_how_a_closed_entry_can_be_opened(box, home):
     made, file = box(), put(home / ".tool")
     assert "tools.auto_approve" in made.sandbox.explain("sandbox", made.run("cat ~/.tool"))
-    rule = re.search(r"Read\(.*\)", made.policy.judge("Read", {"file_path": str(file)}).denial)[0]
+    rule = made.policy.judge("Read", {"file_path": str(file)}).denial.cause.rule
     assert box(auto_approve=[rule]).readable(file) == [file]
 
 

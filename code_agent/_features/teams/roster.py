@@ -10,7 +10,7 @@ from code_agent._runtime.plan import Plan
 from code_agent._runtime.preflight import make_plan
 from code_agent.adapter import Adapter, Overrides
 from code_agent.adapter.choices import adapter_from
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.errors import Advice, ConfigError, UnsupportedError
 from code_agent.options import Options, Team, ToolRules
 from code_agent.permissions.calls import TEAM, Allow, Call, Deny
 from code_agent.permissions.hooks import TOOL_EVENTS, Hook
@@ -77,7 +77,7 @@ def _adapters(leader: Plan, team: Team) -> dict[str, Adapter | None]:
         try:
             adapter = None if choice is own or choice == own.name else adapter_from(choice)
         except ConfigError as error:
-            raise ConfigError(f"In team.adapters: {error}") from None
+            raise ConfigError("In team.adapters: ", error) from None
         if (name := label or (adapter or own).name) in found:
             raise ConfigError(
                 f'team.adapters has "{name}" twice; name each, as in {{"quick": ..., "careful": ...}}.'
@@ -94,7 +94,7 @@ def _plan(leader: Plan, adapter: Adapter | None, name: str) -> Plan:
     try:
         plan = make_plan([adapter], "-", _levels(leader, adapter, shared), private=leader.stores)
     except (ConfigError, UnsupportedError) as error:
-        raise type(error)(f'For teammates on "{name}": {error}') from None
+        raise type(error)(f'For teammates on "{name}": ', error) from None
     if leader.mirror:
         plan = replace(plan, policy=plan.policy.isolated(leader.mirror.root))
     checks = _checks(leader.overrides, plan.overrides)
@@ -109,7 +109,9 @@ def _levels(leader: Plan, adapter: Adapter, shared: Mapping[str, Any]) -> list[O
     ours, defaults = leader.options, adapter.defaults
     for key in sorted(defaults.model_fields_set - _ITS_OWN - _NARROWED):
         if getattr(defaults, key) != getattr(ours, key):
-            raise ConfigError(f"A teammate takes {key} from its leader; give it to the agent.")
+            raise ConfigError(
+                f"A teammate takes {key} from its leader; ", Advice("per_agent", "give it to the agent"), "."
+            )
     vendors = {candidate.adapter.capabilities.vendor for candidate in leader.candidates}
     sections = Options.model_construct(vendor={k: v for k, v in ours.vendor.items() if k not in vendors})
     theirs = merge(adapter, [defaults, sections]).options

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from code_agent.cli import exits
+from code_agent.cli.advice import in_flags
 from code_agent.cli.ui.screen import Screen
 from code_agent.errors import CodeAgentError
 
@@ -24,8 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from code_agent.cli.advice import in_flags
-
     screen, code = Screen(sys.stdout), exits.DONE
     if args.check:
         from code_agent.cli.checkup import check
@@ -33,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
         return exits.DONE if check(args.config, screen) else exits.FAILED
     for findings in (_programs(), _agents(args.config)):
         for state, subject, text in findings:
-            text = in_flags(text).replace("\n", "\n" + " " * 15)
+            text = text.replace("\n", "\n" + " " * 15)
             screen.show([(f"{state:<6}", _STYLES[state]), (f"{subject:<8} ", "bold"), (f"{text}\n", "")])
             code = exits.FAILED if state == "FAIL" else code
     return code
@@ -70,7 +69,7 @@ def _agents(config: Path | None) -> Iterator[Finding]:
         default = choose(config, None)
         Policy("auto", standing(default).rules, [Path.cwd()])  # reads the rules
     except CodeAgentError as error:
-        yield "FAIL", "config", str(error)
+        yield "FAIL", "config", in_flags(error)
         config, default = None, choose(None, None)
     else:
         yield "ok", "config", str(config or "none; to set defaults, write ~/.config/code-agent/config.toml")
@@ -79,7 +78,7 @@ def _agents(config: Path | None) -> Iterator[Finding]:
         try:
             agent = choose(config, name)
         except CodeAgentError as error:
-            yield "warn", name, str(error)
+            yield "warn", name, in_flags(error)
             broken.append(name)
             continue
         # A chain may hold one adapter twice, with two accounts.
@@ -93,7 +92,7 @@ def _agents(config: Path | None) -> Iterator[Finding]:
                 credentials = adapter.credentials(merged.options)
             except CodeAgentError as error:
                 broken.append(name)
-                yield "warn", name, "\n".join([*lines, str(error)])
+                yield "warn", name, "\n".join([*lines, in_flags(error)])
             else:
                 server = f", for {_origin(credentials.base_url)}" if credentials.base_url else ""
                 yield "ok", name, "\n".join([*lines, f"credentials from {credentials.source}{server}"])

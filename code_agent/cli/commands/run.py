@@ -75,12 +75,8 @@ def main(args: argparse.Namespace) -> int:
     ):
         note(escaped(line))
     if result.error:
-        message = in_flags(str(result.error))
-        if result.error.code in ("limit", "timeout"):
-            for option, (name, *_) in LIMITS.items():
-                if getattr(args, option):
-                    message = message.replace(f" {option}", f" {name}")
-        note(f"code-agent: {message}")
+        from_config = [name for name in LIMITS if getattr(configured, name) and not getattr(args, name)]
+        note(f"code-agent: {in_flags(result.error, from_config)}")
     return {"completed": exits.DONE, "failed": exits.FAILED, "cancelled": exits.INTERRUPTED}[result.status]
 
 

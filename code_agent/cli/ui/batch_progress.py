@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from code_agent.batch import Batch, BatchSummary, Record
-from code_agent.cli.advice import in_flags
 from code_agent.cli.signals import stopped_by_signals
 from code_agent.cli.ui.screen import OutputLost, Screen, Span, escaped
 
@@ -77,7 +76,7 @@ def _line(record: Record) -> Iterator[Span]:
     if count := len(record["denials"] or ()):
         facts.append(f"{count} call{'s' * (count > 1)} denied")
     if record["error"]:
-        facts.append(in_flags(record["error"]["message"]))
+        facts.append(record["error"]["message"])
     yield escaped(f" {record['id']} (line {record['line']}): {'; '.join(facts) or 'no change'}") + "\n", ""
 
 

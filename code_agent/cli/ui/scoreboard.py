@@ -115,7 +115,7 @@ def reasons(standings: Standings) -> Iterator[Span]:
     for entry in standings:
         result, name = entry.result, escaped(entry.name)
         if result.error:
-            yield f"{name} failed: {in_flags(str(result.error))}\n", "red"
+            yield f"{name} failed: {in_flags(result.error)}\n", "red"
         elif result.change == "unknown":
             yield f"What {name} changed is unknown.\n", "yellow"
         elif result.status == "completed" and not result.files:

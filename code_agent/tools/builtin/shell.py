@@ -15,7 +15,7 @@ from annotated_types import Ge
 from code_agent import processes
 from code_agent._system.programs import find_program
 from code_agent.backends.protocol import Shell
-from code_agent.permissions.calls import ESCALATE
+from code_agent.permissions.calls import ESCALATE, SHELL
 from code_agent.tools.builtin.declare import Declared, Refusal
 from code_agent.tools.tool import ToolContext, ToolOutput
 
@@ -23,7 +23,7 @@ DEFAULT_TIMEOUT_MS = 120_000
 KEPT = 15_000
 """How many bytes are kept from each end of a command's output."""
 
-_TOO_SLOW = "Killed after {:g} s. Raise timeout, or set run_in_background."
+_IF_TOO_SLOW = " Raise timeout, or set run_in_background."
 _MAX_ARGUMENT = 100_000
 # Linux refuses an argument over 128 KB, so a longer command comes on standard input.
 _FROM_INPUT = """IFS= read -rd '' _command; exec </dev/null; eval "$_command" """
@@ -56,6 +56,7 @@ class _Command:
 
     def __init__(self, script: str, timeout_ms: int, context: ToolContext, shell: Shell | None) -> None:
         self._output = _Output()
+        self._timeout_ms = timeout_ms
         self.started = asyncio.Event()
         self.task = asyncio.create_task(
             self._run_in(shell, script, timeout_ms, context)
@@ -63,17 +64,17 @@ class _Command:
             else self._run(script, timeout_ms, context)
         )
 
-    async def _run_in(self, shell: Shell, script: str, timeout_ms: int, context: ToolContext) -> str | None:
+    async def _run_in(self, shell: Shell, script: str, timeout_ms: int, context: ToolContext) -> int | None:
         assert context.mounts
         self.started.set()
         try:
             async with asyncio.timeout(timeout_ms / 1000 or None):
-                return _failure(await shell.run(script, context.mounts.env, self._output.add))
+                return await shell.run(script, context.mounts.env, self._output.add)
         except TimeoutError:
-            return _TOO_SLOW.format(timeout_ms / 1000)
+            return None
 
-    async def _run(self, script: str, timeout_ms: int, context: ToolContext) -> str | None:
-        """Returns how it failed, if it did."""
+    async def _run(self, script: str, timeout_ms: int, context: ToolContext) -> int | None:
+        """Returns the exit code, or None if the time ran out."""
         with ExitStack() as stack:
             stack.callback(self.started.set)
             bash = await asyncio.to_thread(find_program, "bash")
@@ -102,11 +103,11 @@ class _Command:
                 async with asyncio.timeout(timeout_ms / 1000 or None):
                     code = await process.wait()
             except TimeoutError:
-                return _TOO_SLOW.format(timeout_ms / 1000)
+                return None
             finally:
                 await processes.kill(process)
                 self._collect(source, 2**20)  # as much as a pipe can hold
-            return _failure(code)
+            return code
 
     def _collect(self, source: int, size: int = 2**16) -> None:
         try:
@@ -120,6 +121,21 @@ class _Command:
     def take(self) -> str:
         return self._output.take(final=self.task.done())
 
+    def last_line(self) -> str:
+        """How it ended, once it has."""
+        if (code := self.task.result()) is None:
+            return f"Killed after {self._timeout_ms / 1000:g} s."
+        return f"Exit code {code if code >= 0 else 128 - code}"
+
+    async def finish(self) -> tuple[str, int | None]:
+        """Wait for it. Gives its output, which tells of a failure in its last line, and its exit code."""
+        try:
+            code = await asyncio.shield(self.task)
+        finally:
+            await self.stop()
+        text = self.take()
+        return (text or "(No output.)") if code == 0 else _ending(text, self.last_line()), code
+
     async def stop(self) -> None:
         await asyncio.shield(self._stop())
 
@@ -131,8 +147,9 @@ class _Command:
         await asyncio.gather(self.task, return_exceptions=True)
 
 
-def _failure(code: int) -> str | None:
-    return f"Exit code {code if code > 0 else 128 - code}" if code else None
+async def run_to_end(command: str, timeout_ms: int, context: ToolContext) -> tuple[str, int | None]:
+    """Run a command on the host. Gives its output and its exit code, which is None if the time ran out."""
+    return await _Command(command, timeout_ms, context, None).finish()
 
 
 async def bash(
@@ -174,14 +191,8 @@ async def bash(
         if running.task.done():
             running.task.result()
         return ToolOutput(f"Running in the background with the id {name}.")
-    try:
-        failure = await asyncio.shield(running.task)
-    finally:
-        await running.stop()
-    text = running.take()
-    if failure:
-        return ToolOutput(_ending(text, failure), is_error=True)
-    return ToolOutput(text or "(No output.)")
+    text, code = await running.finish()
+    return ToolOutput(text + _IF_TOO_SLOW * (code is None), is_error=code != 0)
 
 
 async def bash_output(
@@ -199,8 +210,7 @@ async def bash_output(
         return ToolOutput(_ending(text, "Still running."))
     if running.task.cancelled():
         return ToolOutput(_ending(text, "Killed."))
-    failure = running.task.result()
-    return ToolOutput(_ending(text, failure or "Exit code 0"), is_error=bool(failure))
+    return ToolOutput(_ending(text, running.last_line()), is_error=running.task.result() != 0)
 
 
 async def kill_shell(context: ToolContext, shell_id: Annotated[str, "The id that Bash gave."]) -> str:
@@ -230,6 +240,6 @@ def _find(context: ToolContext, name: str) -> _Command:
     return shells[name]
 
 
-Bash = Declared("Bash", bash, flags={"escalate": ESCALATE}, unlisted="environment").tool
+Bash = Declared(SHELL, bash, flags={"escalate": ESCALATE}, unlisted="environment").tool
 BashOutput = Declared("BashOutput", bash_output, read_only=True).tool
 KillShell = Declared("KillShell", kill_shell).tool
