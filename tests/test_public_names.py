@@ -20,7 +20,7 @@ def test_the_packages_names():
         NativeAgent Note PersistentBackend ReasoningEvent Result SQLiteStore SandboxBackend Session Shell
         Standings StateBackend StatusEvent Store Task TaskError Todo TodoEvent TokenEvent Tool ToolCall
         ToolCallEvent ToolContext ToolOutput ToolResultEvent UnsupportedError Usage createAgent create_agent
-        event_json query race register_provider run_batch tool
+        event_json query race register_provider run_batch tool Budget Cause Checkpoints
     """)
     assert all(getattr(code_agent, name) for name in code_agent.__all__)
     assert code_agent.createAgent is code_agent.create_agent
@@ -36,7 +36,7 @@ def test_the_options():
         reasoning profile temperature max_output_tokens system_prompt permission_mode tools on_approval
         approval_timeout network private_addresses sandbox trust_repo mcp on_elicitation custom_tools memory
         agents team output_schema max_turns max_cost_usd max_total_tokens timeout stall_timeout resume fork
-        session_id api_key base_url auth vendor on_event on_stderr debug trace_content
+        session_id api_key base_url auth vendor on_event on_stderr debug trace_content hooks
     """)
 
 
@@ -44,7 +44,7 @@ def test_the_fields_of_a_result():
     names = {each.name for each in dataclasses.fields(code_agent.Result) if not each.name.startswith("_")}
     assert names == words("""
         task_id session_id adapter repo_path status text output error patch files tool_calls denials todos
-        usage duration_s check team
+        usage duration_s check team change outside_patch unrestorable
     """)
 
 
