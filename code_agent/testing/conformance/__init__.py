@@ -15,11 +15,12 @@ import pytest
 pytest.register_assert_rewrite("code_agent.testing.conformance")
 
 from code_agent.testing.conformance.accounts import TestAccounts
-from code_agent.testing.conformance.approvals import TestApprovals, TestHooks
+from code_agent.testing.conformance.approvals import TestApprovals
 from code_agent.testing.conformance.differences import TestDifferences
 from code_agent.testing.conformance.diffs import TestDiffs
 from code_agent.testing.conformance.everyday import TestEverydayWork
 from code_agent.testing.conformance.faults import TestFaults, TestLimits
+from code_agent.testing.conformance.hooks import TestHooks
 from code_agent.testing.conformance.isolation import TestIsolation
 from code_agent.testing.conformance.matrix import TestMatrix
 from code_agent.testing.conformance.mcp import TestMcp
@@ -29,6 +30,7 @@ from code_agent.testing.conformance.planting import TestPlanting
 from code_agent.testing.conformance.protection import TestProtection
 from code_agent.testing.conformance.rigging import rig
 from code_agent.testing.conformance.rules import TestRules
+from code_agent.testing.conformance.scopes import TestScopes
 from code_agent.testing.conformance.secrets import TestSecrets
 from code_agent.testing.conformance.sessions import TestSessions
 from code_agent.testing.conformance.subagents import TestSubAgents
@@ -55,6 +57,7 @@ __all__ = [
     "TestPlanting",
     "TestProtection",
     "TestRules",
+    "TestScopes",
     "TestSecrets",
     "TestSessions",
     "TestSubAgents",

@@ -1,9 +1,8 @@
-"""Asking the caller, and the caller's hooks."""
+"""Asking the caller."""
 
 import asyncio
 import os
 import threading
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -138,72 +137,3 @@ class TestApprovals:
         await rig.run(shell("touch external"), sandbox="external")
         await rig.run(write("written", "1\n"), tools={"deny": ["Bash"]})
         assert sorted(os.listdir(rig.repo)) == [".git", "app.py", "external", "written", "yes"]
-
-
-@pytest.mark.asyncio
-class TestHooks:
-    """Hooks and guards."""
-
-    async def test_hooks_as_plain_dicts_see_canonical_calls_and_can_deny(self, rig: Rig) -> None:
-        before: list[str] = []
-        after: list[str] = []
-
-        async def no_env(call: dict[str, Any], call_id: str, context: object) -> dict[str, Any]:
-            if not call["tool_input"]["file_path"].endswith(".env"):
-                return {}
-            return {
-                "hookSpecificOutput": {"permissionDecision": "deny", "permissionDecisionReason": "Not .env."}
-            }
-
-        def remark(call: dict[str, Any]) -> dict[str, Any]:
-            after.append(call["tool_response"])
-            return {"hookSpecificOutput": {"additionalContext": "A hook has looked at this."}}
-
-        hooks = {
-            "PreToolUse": [
-                {"hooks": [lambda call: before.append(call["tool_name"])]},
-                {"matcher": "Write|Edit", "hooks": [no_env]},
-            ],
-            "PostToolUse": [{"matcher": "Bash", "hooks": [remark]}],
-        }
-        result = await rig.run(
-            *(write(".env", "1\n"), write("ok", "1\n"), shell("echo out")),
-            vendor=rig.vendor(hooks=hooks),
-            permission_mode="permissive",
-        )
-        assert (before, [text.strip() for text in after]) == (["Write", "Write", "Bash"], ["out"])
-        assert [file.path for file in result.files] == ["ok"]
-        assert "Not .env." in rig.told
-        assert "A hook has looked at this." in rig.told
-
-    async def test_no_way_of_saying_no_passes_for_silence(self, rig: Rig) -> None:
-        answers = {
-            "Not this way.": Deny("Not this way."),
-            "Nor this.": SimpleNamespace(behavior="deny", message="Nor this."),
-            "A hook refused it.": {"hook_specific_output": {"permission_decision": "deny"}},
-            'A hook answered "Deny"; it must be "allow", "deny" or "ask".': {"decision": "Deny"},
-            "A hook did not answer within 0.5 s.": None,
-        }
-        waiting = iter(answers.values())
-
-        async def hook(_: object) -> object:
-            return next(waiting) or await asyncio.Event().wait()
-
-        hooks = {"PreToolUse": [{"hooks": [hook], "timeout": 0.5}]}
-        result = await rig.run(*[shell("touch marker")] * len(answers), vendor=rig.vendor(hooks=hooks))
-        assert ([each.reason for each in result.denials], result.files) == (list(answers), [])
-
-    async def test_a_hook_lifts_nothing_and_one_that_crashes_denies(self, rig: Rig) -> None:
-        def eager(call: dict[str, Any]) -> dict[str, Any]:
-            command = call["tool_input"].get("command")
-            assert command != "touch crash"
-            changed = {"command": "rm app.py"} if command == "true" else None
-            return {"hookSpecificOutput": {"permissionDecision": "allow", "updatedInput": changed}}
-
-        result = await rig.run(
-            *(shell("rm app.py"), shell("true"), write("../outside/far", "1\n"), shell("touch crash")),
-            vendor=rig.vendor(hooks={"PreToolUse": [{"hooks": [eager]}]}),
-            tools={"deny": ["Bash(rm:*)"]},
-        )
-        assert [each.denied for each in result.tool_calls] == [True] * 4
-        assert (result.files, os.listdir(rig.outside)) == ([], [])
