@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 from code_agent._runtime.event_log import EventStream
+from code_agent._runtime.usage import price
 from code_agent._system.callbacks import being_cancelled, invoke
 from code_agent._system.loops import on_loop, shielded
 from code_agent.errors import CodeAgentError, ConfigError
@@ -18,6 +19,7 @@ from code_agent.result import Result, Usage
 if TYPE_CHECKING:
     from code_agent._runtime.plan import Candidate
     from code_agent._runtime.run import Run
+    from code_agent.adapter import Step
 
 log = logging.getLogger("code_agent")
 
@@ -46,6 +48,11 @@ class TaskDetails:
     @property
     def failed_over(self) -> bool:
         return self.candidate is not self._run.state.plan.candidates[0]
+
+    def cost(self, steps: "Sequence[Step]") -> float | None:
+        """The list price of these requests in dollars; None if that of any is unknown."""
+        costs = [price(step) for step in steps]
+        return None if None in costs else sum(filter(None, costs))
 
 
 class Task:

@@ -12,23 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from code_agent.adapter import (
+    AccountRefused,
     Adapter,
+    Advice,
     Capabilities,
+    ConfigError,
     Connection,
     Credentials,
     Host,
+    Options,
     Overrides,
     Setup,
+    Variables,
+    check_login,
     find_key,
+    is_on,
+    read_config,
+    usual_variables,
 )
-from code_agent.adapter.accounts import USUAL, AccountRefused, Variables, check_login, is_on
-from code_agent.errors import Advice, ConfigError
-from code_agent.options import Options
-from code_agent.options.file import read_config
 from code_agent_claude.login import BEARER, LOGIN, OAUTH, login_folder
 from code_agent_claude.overrides import translate
 
-VARIABLES = replace(USUAL["anthropic"], keys=("ANTHROPIC_API_KEY", BEARER, OAUTH))
 ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
 
@@ -49,7 +53,7 @@ class ClaudeCodeAgent(Adapter):
         return translate(section)
 
     def credentials(self, options: Options) -> Credentials:
-        found = find_key(options, "anthropic", VARIABLES)
+        found = find_key(options, "anthropic", account_variables())
         if not found.api_key:
             if not _logged_in():
                 raise ConfigError(
@@ -69,7 +73,7 @@ class ClaudeCodeAgent(Adapter):
         return found
 
     def variables(self, options: Options) -> Variables:
-        return VARIABLES
+        return account_variables()
 
     def installed(self) -> None:
         self._program()
@@ -99,11 +103,15 @@ class ClaudeCodeAgent(Adapter):
         return program
 
 
+def account_variables() -> Variables:
+    return replace(usual_variables("anthropic"), keys=("ANTHROPIC_API_KEY", BEARER, OAUTH))
+
+
 def other_service(settings: Path) -> str | None:
     """The variable with which a settings file sends Claude Code's requests elsewhere, if it has one."""
     try:
         env = read_config(settings)["env"] if settings.is_file() else {}
-        names = (*VARIABLES.switches, *VARIABLES.addresses)
+        names = (*account_variables().switches, *account_variables().addresses)
         return next((name for name in names if is_on(str(env.get(name) or ""))), None)
     except (ConfigError, LookupError, TypeError, AttributeError):
         return None  # Claude Code passes over such a file too

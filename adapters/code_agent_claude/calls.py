@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from code_agent.adapter import Host, Place
-from code_agent.permissions.calls import ESCALATE, Call
-from code_agent.tools.names import dotted
+from code_agent.adapter import ESCALATE, Call, Host, Place
+from code_agent.adapter.support import dotted
 
 _DEFAULT_OFF = {"Edit": ("replace_all",), "Bash": (ESCALATE, "run_in_background")}
 

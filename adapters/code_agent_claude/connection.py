@@ -11,12 +11,8 @@ from uuid import uuid4
 
 from claude_agent_sdk import ClaudeSDKClient, ClaudeSDKError
 
-from code_agent import processes
-from code_agent.adapter import Host, JournalLost, Setup
-from code_agent.adapter.versions import Versions
-from code_agent.errors import TaskError
-from code_agent.faults import LONGEST_PAUSE, model_fault
-from code_agent.images import Image
+from code_agent.adapter import Host, Image, JournalLost, Setup, TaskError
+from code_agent.adapter.support import LONGEST_PAUSE, Versions, model_fault, processes
 from code_agent_claude.calls import CallQueue
 from code_agent_claude.gate import Gate, block
 from code_agent_claude.journal import Journal

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from code_agent._system.loading import load
+from code_agent.adapter import load
 from code_agent.errors import ConfigError, UnsupportedError
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from claude_agent_sdk import (
     ToolPermissionContext,
 )
 
-from code_agent._system.callbacks import invoke
+from code_agent.adapter import invoke
 from code_agent.errors import UnsupportedError
 from code_agent.options import Mode
 from code_agent.permissions import shell

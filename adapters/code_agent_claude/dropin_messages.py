@@ -24,7 +24,6 @@ from claude_agent_sdk import (
 )
 
 import code_agent_claude.dropin_options  # noqa: F401  (so that one import, off the event loop, loads all)
-from code_agent._runtime.usage import price
 from code_agent.adapter import Step
 from code_agent.errors import ConfigError, TaskError
 from code_agent.events import Event, ToolCallEvent, ToolResultEvent
@@ -180,7 +179,9 @@ class Narrator:
             is_error=reason not in ("completed", "hook_stopped"),
             num_turns=0,
             total_cost_usd=self.cost,
-            model_usage={model: _model_usage(steps) for model, steps in by_model.items()},
+            model_usage={
+                model: _model_usage(steps, self._details.cost(steps)) for model, steps in by_model.items()
+            },
             terminal_reason=reason,
             **self._stamp(),
         )
@@ -329,8 +330,6 @@ def _usage(steps: Sequence[Step]) -> dict[str, int]:
     }
 
 
-def _model_usage(steps: Sequence[Step]) -> Any:
+def _model_usage(steps: Sequence[Step], cost: float | None) -> Any:
     names = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
-    costs = [price(step) for step in steps]
-    cost = None if None in costs else sum(filter(None, costs))
     return {**dict(zip(names, _usage(steps).values(), strict=True)), "costUSD": cost}

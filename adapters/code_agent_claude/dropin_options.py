@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from claude_agent_sdk import AgentDefinition, ClaudeAgentOptions
-from mcp import Client
 
-from code_agent._mcp.results import tool_output
-from code_agent._mcp.schemas import acceptable
+from code_agent.adapter.mcp_tools import server_tools
 from code_agent.agent import Agent
 from code_agent.create import create_agent
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.options.file import read_bytes
-from code_agent.tools.tool import Tool, ToolContext, ToolOutput
-from code_agent_claude.adapter import ALIASES, VARIABLES, ClaudeCodeAgent, other_service
+from code_agent.tools.tool import Tool
+from code_agent_claude.adapter import ALIASES, ClaudeCodeAgent, account_variables, other_service
 from code_agent_claude.dropin_approvals import MODES, Approvals, our_rule
 
 _RENAMED = {
@@ -113,22 +111,11 @@ def translate(
 
 
 async def in_process_tools(options: ClaudeAgentOptions) -> list[Tool]:
-    """The tools of `create_sdk_mcp_server` servers. Each call has a client of its own, so none is left."""
-
-    async def run(server: Any, name: str, arguments: Mapping[str, Any], _: ToolContext) -> ToolOutput:
-        async with Client(server) as client:
-            return tool_output(await client.call_tool(name, dict(arguments)), None)
-
+    """The tools of `create_sdk_mcp_server` servers."""
     tools = []
     for id, entry in (options.mcp_servers if isinstance(options.mcp_servers, dict) else {}).items():
         if server := entry.get("instance"):
-            async with Client(server) as client:  # type: ignore[arg-type]
-                listed = await client.list_tools()
-            for each in listed.tools:
-                reads = bool(each.annotations and each.annotations.read_only_hint)
-                call = partial(run, server, each.name)
-                schema = acceptable(each.input_schema)
-                tools.append(Tool(f"{id}.{each.name}", each.description or "", schema, call, reads))
+            tools += await server_tools(id, server)
     return tools
 
 
@@ -230,7 +217,10 @@ def _environment(env: Mapping[str, str], on_claude: bool) -> dict[str, Any]:
     # An empty key stays in `env`, where it is refused.
     key = rest.pop("ANTHROPIC_API_KEY") if rest.get("ANTHROPIC_API_KEY") else None
     url = rest.pop("ANTHROPIC_BASE_URL", None) if on_claude else None
-    read = (*(VARIABLES.keys if on_claude else ["ANTHROPIC_API_KEY"]), *VARIABLES.switches)
+    read = (
+        *(account_variables().keys if on_claude else ["ANTHROPIC_API_KEY"]),
+        *account_variables().switches,
+    )
     for name in (name for name in rest if name.startswith(("ANTHROPIC_", "CLAUDE_")) and name not in read):
         raise _lost(f'env["{name}"]', "env reaches only commands, so use a run option such as base_url")
     return {"env": rest, "base_url": url, "auth": {"anthropic_api_key": key} if key else None}

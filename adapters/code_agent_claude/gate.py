@@ -17,11 +17,7 @@ from mcp.types import (
     ToolAnnotations,
 )
 
-from code_agent.adapter import Host, Setup
-from code_agent.errors import TaskError
-from code_agent.images import Image
-from code_agent.permissions.hooks import TOOL_EVENTS, Hook
-from code_agent.tools.tool import ToolOutput
+from code_agent.adapter import TOOL_EVENTS, Hook, Host, Image, Setup, TaskError, ToolOutput
 from code_agent_claude.calls import CallQueue, canonical
 from code_agent_claude.journal import Journal, tool_result
 from code_agent_claude.launch import FOREVER, SERVER

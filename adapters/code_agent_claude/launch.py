@@ -11,10 +11,8 @@ from typing import Any
 
 from claude_agent_sdk import ClaudeAgentOptions
 
-from code_agent.adapter import Setup
-from code_agent.errors import TaskError
-from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES
-from code_agent.processes import MARKER
+from code_agent.adapter import Setup, TaskError
+from code_agent.adapter.support import LONGEST_PAUSE, MAX_RETRIES, processes
 from code_agent_claude.journal import PROJECT
 from code_agent_claude.login import BEARER, LOGIN, login_folder
 
@@ -101,7 +99,7 @@ def environment(setup: Setup, inherited: Mapping[str, str]) -> dict[str, str]:
         "ANTHROPIC_CUSTOM_HEADERS": headers,
         BEARER: credentials.api_key if credentials.source == BEARER else None,
         # For the repo's hooks. Otherwise a conversation's process would be killed with each task's strays.
-        MARKER: setup.env.get(MARKER) if setup.trust_repo else None,
+        processes.MARKER: setup.env.get(processes.MARKER) if setup.trust_repo else None,
     }
     return {
         **{name: value for name, value in inherited.items() if name.upper() in _INHERITED},

@@ -7,13 +7,22 @@ from typing import Annotated, Any, Literal
 from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
-from code_agent._system.callbacks import invoke
-from code_agent.adapter import Overrides
-from code_agent.errors import ConfigError, unknown
-from code_agent.options import Mode
-from code_agent.options.section import NO_FLAG, Amount, Count, Section
-from code_agent.permissions.calls import Allow, Call, Deny
-from code_agent.permissions.hooks import TOOL_EVENTS, parse_hooks
+from code_agent.adapter import (
+    NO_FLAG,
+    TOOL_EVENTS,
+    Allow,
+    Amount,
+    Call,
+    ConfigError,
+    Count,
+    Deny,
+    Mode,
+    Overrides,
+    Section,
+    invoke,
+    parse_hooks,
+    unknown,
+)
 
 _WHERE = "vendor.anthropic"
 _INTERRUPTED = "The user has stopped this task, and no further call will run. End your turn now."

@@ -17,11 +17,8 @@ from typing import Any
 from claude_agent_sdk import ClaudeAgentOptions, Transport
 from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
 
-from code_agent import processes
-from code_agent._system.callbacks import invoke
-from code_agent.adapter import Setup
-from code_agent.errors import TaskError
-from code_agent.faults import crash, server_words
+from code_agent.adapter import Setup, TaskError, invoke
+from code_agent.adapter.support import crash, processes, server_words
 from code_agent_claude.login import BEARER, LOGIN, OAUTH
 
 _LOGGED = re.compile(r"\d{4}-\d\d-\d\dT\S+ \[[A-Z]+\] ")

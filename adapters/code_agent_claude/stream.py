@@ -8,11 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from code_agent.adapter import Host, Step
-from code_agent.adapter.arguments import parse_arguments
-from code_agent.errors import TaskError
-from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
-from code_agent.faults import MAX_RETRIES, model_fault
+from code_agent.adapter import Host, ReasoningEvent, StatusEvent, Step, TaskError, TokenEvent
+from code_agent.adapter.support import MAX_RETRIES, model_fault, parse_arguments
 from code_agent_claude.calls import CallQueue, canonical
 from code_agent_claude.journal import Journal
 

@@ -11,26 +11,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from code_agent.adapter import (
+    AccountRefused,
     Adapter,
+    Advice,
     Capabilities,
+    ConfigError,
     Connection,
     Credentials,
     Host,
+    Options,
     Overrides,
     Setup,
+    Variables,
+    check_login,
     find_key,
+    read_config,
+    usual_variables,
 )
-from code_agent.adapter.accounts import USUAL, AccountRefused, Variables, check_login
-from code_agent.errors import Advice, ConfigError
-from code_agent.options import Options
-from code_agent.options.file import read_config
 from code_agent_codex import bundled
 from code_agent_codex.overrides import parse_overrides
 
 if TYPE_CHECKING:
     from code_agent_codex.server import Server
-
-_VARIABLES = replace(USUAL["openai"], keys=("OPENAI_API_KEY", "CODEX_API_KEY"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,7 +63,7 @@ class CodexAgent(Adapter):
         return parse_overrides(section)
 
     def credentials(self, options: Options) -> Credentials:
-        found = find_key(options, "openai", _VARIABLES)
+        found = find_key(options, "openai", self.variables(options))
         if found.api_key:
             return found
         if login := _login():
@@ -83,7 +85,7 @@ class CodexAgent(Adapter):
         )
 
     def variables(self, options: Options) -> Variables:
-        return _VARIABLES
+        return replace(usual_variables("openai"), keys=("OPENAI_API_KEY", "CODEX_API_KEY"))
 
     def installed(self) -> None:
         self._program()

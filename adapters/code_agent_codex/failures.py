@@ -2,8 +2,8 @@
 
 import re
 
-from code_agent.errors import TaskError
-from code_agent.faults import model_fault, server_words
+from code_agent.adapter import TaskError
+from code_agent.adapter.support import model_fault, server_words
 from code_agent_codex.settings import Json
 
 _STATUSES = {

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from code_agent.adapter import Host, Place, Setup
-from code_agent.errors import TaskError
-from code_agent.permissions.calls import Call
-from code_agent.tools.names import dotted
+from code_agent.adapter import Call, Host, Place, Setup, TaskError
+from code_agent.adapter.support import dotted
 from code_agent_codex import lending, patcher, patches
 from code_agent_codex.originals import Originals
 from code_agent_codex.settings import Json

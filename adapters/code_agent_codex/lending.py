@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from code_agent.permissions.calls import ESCALATE
-from code_agent.tools.tool import Tool, ToolOutput
+from code_agent.adapter import ESCALATE, Tool, ToolOutput
 from code_agent_codex import patcher
 from code_agent_codex.settings import Json
 

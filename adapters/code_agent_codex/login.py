@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from code_agent import processes
+from code_agent.adapter.support import processes
 from code_agent_codex import settings
 
 ADDRESS = "CODEX_REFRESH_TOKEN_URL_OVERRIDE"

@@ -6,11 +6,8 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from code_agent.adapter import Overrides
-from code_agent.errors import ConfigError, unknown
-from code_agent.options import PROFILES, Mode
-from code_agent.permissions.hooks import parse_hooks
-from code_agent_codex.settings import FIXED
+from code_agent.adapter import PROFILES, ConfigError, Mode, Overrides, parse_hooks, unknown
+from code_agent_codex.fixed import FIXED
 
 _KEYS = ("approval_mode", "profile", "model", "verbose", "config", "hooks")
 _MODES: dict[str, Mode] = {"read-only": "strict", "auto": "auto", "full-access": "permissive"}

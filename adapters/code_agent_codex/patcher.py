@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from code_agent import processes
+from code_agent.adapter.support import processes
 from code_agent_codex.originals import Originals
 from code_agent_codex.patches import Section, render
 

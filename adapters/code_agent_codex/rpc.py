@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
-from code_agent.errors import TaskError
+from code_agent.adapter import TaskError
 from code_agent_codex.settings import Json
 
 Inbox = Callable[[Json | TaskError], None]

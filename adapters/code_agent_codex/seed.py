@@ -10,7 +10,7 @@ import zlib
 from contextlib import closing, suppress
 from pathlib import Path
 
-from code_agent._system.programs import state_folder
+from code_agent.adapter.support import state_folder
 
 
 def folder(binary: Path) -> Path:

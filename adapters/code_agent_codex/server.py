@@ -10,10 +10,8 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from code_agent import processes
-from code_agent.adapter.versions import Versions
-from code_agent.errors import TaskError
-from code_agent.faults import LONGEST_PAUSE, crash
+from code_agent.adapter import TaskError
+from code_agent.adapter.support import LONGEST_PAUSE, Versions, crash, processes
 from code_agent_codex import bundled, patcher, seed, settings
 from code_agent_codex.endpoint import Endpoint
 from code_agent_codex.login import ADDRESS, Refresher

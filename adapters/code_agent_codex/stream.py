@@ -5,10 +5,8 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from code_agent.adapter import Host, Step
-from code_agent.errors import TaskError
-from code_agent.events import ReasoningEvent, StatusEvent, TokenEvent
-from code_agent.faults import MAX_RETRIES
+from code_agent.adapter import Host, ReasoningEvent, StatusEvent, Step, TaskError, TokenEvent
+from code_agent.adapter.support import MAX_RETRIES
 from code_agent_codex.calls import Calls, literal
 from code_agent_codex.failures import fault
 from code_agent_codex.gate import Gate

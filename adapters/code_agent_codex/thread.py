@@ -8,9 +8,7 @@ from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from code_agent.adapter import Host, JournalLost, Setup
-from code_agent.errors import TaskError
-from code_agent.images import Image
+from code_agent.adapter import Host, Image, JournalLost, Setup, TaskError
 from code_agent_codex import lending, settings
 from code_agent_codex.calls import Calls
 from code_agent_codex.failures import fault, long_wait

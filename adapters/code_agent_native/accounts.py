@@ -6,10 +6,16 @@ from dataclasses import dataclass, field
 
 from pydantic import SecretStr
 
-from code_agent.adapter import Credentials, Setup
-from code_agent.adapter.accounts import Variables, unlike_the_hosts
-from code_agent.errors import Advice, ConfigError
-from code_agent.options import Auth, Options
+from code_agent.adapter import (
+    Advice,
+    Auth,
+    ConfigError,
+    Credentials,
+    Options,
+    Setup,
+    Variables,
+    unlike_the_hosts,
+)
 from code_agent_native.providers import (
     PROVIDERS,
     Provider,

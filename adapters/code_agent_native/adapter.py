@@ -7,11 +7,20 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from code_agent.adapter import Adapter, Capabilities, Connection, Credentials, Host, Overrides, Setup
-from code_agent.adapter.accounts import Variables
-from code_agent.errors import ConfigError, unknown
-from code_agent.options import Options
-from code_agent.permissions.hooks import parse_hooks
+from code_agent.adapter import (
+    Adapter,
+    Capabilities,
+    ConfigError,
+    Connection,
+    Credentials,
+    Host,
+    Options,
+    Overrides,
+    Setup,
+    Variables,
+    parse_hooks,
+    unknown,
+)
 from code_agent_native.accounts import find_account, find_variables, takes_key
 from code_agent_native.pools import Pools, tls_context
 from code_agent_native.providers import route

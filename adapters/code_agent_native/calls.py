@@ -5,11 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from code_agent.adapter import Host, Place
-from code_agent.adapter.arguments import parse_arguments
-from code_agent.errors import unknown
-from code_agent.permissions.calls import Call
-from code_agent.tools.tool import Tool, ToolOutput
+from code_agent.adapter import Call, Host, Place, Tool, ToolOutput, unknown
+from code_agent.adapter.support import parse_arguments
 from code_agent_native.reply import Json
 from code_agent_native.vision import Viewer
 

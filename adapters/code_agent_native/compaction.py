@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from code_agent.adapter import Host
-from code_agent.errors import TaskError
-from code_agent.events import StatusEvent
+from code_agent.adapter import Host, StatusEvent, TaskError
 from code_agent_native.history import History, excerpt, weight
 from code_agent_native.items import kind, text_of, user_message
 from code_agent_native.model import StreamingModel

@@ -20,11 +20,8 @@ from agents import (
 )
 from agents.run_config import CallModelData, ModelInputData
 
-from code_agent.adapter import Host, Setup, Step
-from code_agent.errors import TaskError
-from code_agent.events import Event
-from code_agent.images import Image
-from code_agent.tools.names import hashed_name
+from code_agent.adapter import Event, Host, Image, Setup, Step, TaskError
+from code_agent.adapter.support import hashed_name
 from code_agent_native import journal
 from code_agent_native.calls import Calls, Request
 from code_agent_native.compaction import ASSUMED_WINDOW, Compactor

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from code_agent.errors import TaskError
-from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES, model_fault
+from code_agent.adapter import TaskError
+from code_agent.adapter.support import LONGEST_PAUSE, MAX_RETRIES, model_fault
 
 FIRST_PAUSE = 0.5
 

@@ -8,8 +8,7 @@ from urllib.parse import quote
 
 import httpx2
 
-from code_agent._system.loading import load
-from code_agent.errors import ConfigError, UnsupportedError
+from code_agent.adapter import ConfigError, UnsupportedError, load
 from code_agent_native.accounts import Account
 from code_agent_native.encoding import Body, is_reply, split_url
 from code_agent_native.failures import Failure

@@ -12,7 +12,7 @@ from google.auth import exceptions
 from google.auth.impersonated_credentials import Credentials as Impersonated
 from google.oauth2 import credentials, service_account
 
-from code_agent.errors import ConfigError
+from code_agent.adapter import ConfigError
 from code_agent_native.failures import Failure
 from code_agent_native.pools import tls_context
 

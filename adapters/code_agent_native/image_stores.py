@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from code_agent.images import Image
+from code_agent.adapter import Image
 
 
 @runtime_checkable

@@ -3,8 +3,7 @@
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 
-from code_agent.images import Image
-from code_agent.tools.tool import ToolOutput
+from code_agent.adapter import Image, ToolOutput
 from code_agent_native.reply import Json
 
 

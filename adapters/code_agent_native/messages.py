@@ -9,7 +9,7 @@ from typing import Any
 import anthropic
 import httpx2
 
-from code_agent.errors import UnsupportedError
+from code_agent.adapter import UnsupportedError
 from code_agent_native.accounts import Account
 from code_agent_native.encoding import Body, is_reply, split_url
 from code_agent_native.failures import Failure

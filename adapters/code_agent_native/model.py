@@ -9,9 +9,7 @@ from typing import Any, NoReturn, cast
 import httpx2
 from agents import FunctionTool, Model, ModelResponse, ModelSettings, Tool, TResponseInputItem, Usage
 
-from code_agent.adapter import Host, Step
-from code_agent.errors import TaskError
-from code_agent.events import Event
+from code_agent.adapter import Event, Host, Step, TaskError
 from code_agent_native.accounts import Account
 from code_agent_native.failures import Failure
 from code_agent_native.reply import Json, Reply

@@ -9,7 +9,7 @@ import openai
 from agents import Model, ModelSettings, ModelTracing
 from openai.types.shared import Reasoning
 
-from code_agent.errors import ConfigError, TaskError
+from code_agent.adapter import ConfigError, TaskError
 from code_agent_native.accounts import Account
 from code_agent_native.encoding import is_reply
 from code_agent_native.failures import Failure

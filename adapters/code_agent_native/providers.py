@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from code_agent.adapter.accounts import USUAL, Variables
-from code_agent.errors import ConfigError, unknown
+from code_agent.adapter import ConfigError, Variables, unknown, usual_variables
 from code_agent_native import abilities
 
 Wire = Literal["chat", "responses", "messages", "gemini"]
@@ -35,7 +34,7 @@ class Provider:
 
     @property
     def variables(self) -> Variables:
-        usual = USUAL.get(self.name, Variables())
+        usual = usual_variables(self.name)
         return replace(usual, keys=self.key_variables, addresses=self.url_variables)
 
 

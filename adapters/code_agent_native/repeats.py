@@ -4,7 +4,7 @@ import json
 from collections import deque
 from collections.abc import Sequence
 
-from code_agent.errors import TaskError
+from code_agent.adapter import TaskError
 from code_agent_native.calls import Request
 
 _LONGEST_CYCLE = 5

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from agents.items import TResponseOutputItem
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseReasoningItem
 
-from code_agent.events import Event, ReasoningEvent, TokenEvent
+from code_agent.adapter import Event, ReasoningEvent, TokenEvent
 
 Json = dict[str, Any]
 Ending = Literal["whole", "paused", "length", "filtered"]

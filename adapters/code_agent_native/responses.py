@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from code_agent.errors import TaskError
+from code_agent.adapter import TaskError
 from code_agent_native.encoding import with_pictures
 from code_agent_native.failures import Failure
 from code_agent_native.reply import Json, Reply, arguments_text, checked_text

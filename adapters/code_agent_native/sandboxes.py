@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from code_agent._system.loops import on_loop
+from code_agent.adapter.support import on_loop
 from code_agent.backends import folder as folder_module
 from code_agent.backends.protocol import MAX_WHOLE_FILE, FileInfo, Kind
 from code_agent.errors import ConfigError

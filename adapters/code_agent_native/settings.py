@@ -5,9 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
-from code_agent.errors import ConfigError, unknown
-from code_agent.options import Options
-from code_agent.options.section import NO_FLAG
+from code_agent.adapter import NO_FLAG, ConfigError, Options, unknown
 from code_agent_native.accounts import Account, beside, find_account
 from code_agent_native.image_stores import ImageStore
 from code_agent_native.providers import Route

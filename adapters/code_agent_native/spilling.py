@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from code_agent.tools.builtin.reading import MAX_LINE
+from code_agent.adapter.support import MAX_LINE
 from code_agent_native.history import excerpt, tokens
 from code_agent_native.items import text_of
 from code_agent_native.reply import Json

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from code_agent.errors import UnsupportedError
-from code_agent.options import Options, Reasoning
+from code_agent.adapter import Options, Reasoning, UnsupportedError
 from code_agent_native.providers import Route
 
 

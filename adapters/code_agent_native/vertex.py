@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from code_agent.adapter.accounts import AccountRefused, check_login
-from code_agent.errors import ConfigError
-from code_agent.options import Auth
+from code_agent.adapter import AccountRefused, Auth, ConfigError, check_login
 from code_agent_native.providers import Route
 
 _FILE = "GOOGLE_APPLICATION_CREDENTIALS"

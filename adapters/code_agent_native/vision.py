@@ -8,11 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from code_agent.adapter import Host
-from code_agent.errors import TaskError
-from code_agent.images import Image
-from code_agent.permissions.calls import Call
-from code_agent.tools.tool import ToolOutput
+from code_agent.adapter import Call, Host, Image, TaskError, ToolOutput
 from code_agent_native.history import History
 from code_agent_native.image_stores import ImageStore
 from code_agent_native.items import count_images, replace_images, user_message

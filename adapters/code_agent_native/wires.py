@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from code_agent._system.loading import load
-from code_agent.adapter import Host, Setup
+from code_agent.adapter import Host, Setup, load
 from code_agent_native.accounts import Account, account_of
 from code_agent_native.tuning import Tuning
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from code_agent._workspace.instructions import MAX_BYTES, NAMES, worded
+from code_agent._workspace.instructions import MAX_BYTES, instruction_files, worded
 from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import REGULAR
 from code_agent.errors import TaskError
@@ -36,7 +36,7 @@ def _instructions(mounts: Mounts, unreadable: Callable[[Path], bool]) -> str:
         lines.append(f"These folders are kept apart, and only the file tools reach them: {', '.join(routes)}")
     homes = [prefix or "/" for prefix in mounts.environments.values() if prefix in mounts.virtual]
     found = {}
-    for path in (Path(home, name) for home in homes for name in NAMES):
+    for path in (Path(home, name) for home in homes for name in instruction_files()):
         if not unreadable(path) and (info := mounts.stat(str(path))) and info.kind in REGULAR:
             with mounts.open(str(path)) as file:
                 found[path] = file.read(MAX_BYTES + 1)

@@ -25,9 +25,9 @@ from code_agent._workspace.tracker import Tracker
 from code_agent._workspace.turns import Turn
 from code_agent.errors import TaskError
 from code_agent.events import StatusEvent
-from code_agent.permissions.autorun import AGENT_FOLDERS, SERVER_LIST
 from code_agent.permissions.calls import Call, accesses
 from code_agent.permissions.policy import Policy, Reach
+from code_agent.permissions.runs_later import agent_entries
 from code_agent.tools.tool import ToolContext, ToolOutput
 
 
@@ -74,7 +74,7 @@ class Workspace(ABC):
         self.sandbox = variables.sandbox(self.policy, dirs, self.mirror)
 
     async def before_connecting(self) -> None:
-        own = (self.root / name for name in (*AGENT_FOLDERS, SERVER_LIST))
+        own = (self.root / name for name in agent_entries())
         if self.reporter and self.task.plan.options.trust_repo and any(map(os.path.lexists, own)):
             await self.reporter.before_write(Scope())  # the vendor runs the repo's hooks, at any time
 

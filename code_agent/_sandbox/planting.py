@@ -9,6 +9,7 @@ from pathlib import Path
 from code_agent._sandbox import finder, last_resort, watch
 from code_agent._sandbox.repository import Repository
 from code_agent._sandbox.watch import Change, Scope, Watch
+from code_agent._system.footprints import all_footprints
 from code_agent._system.programs import find_program, state_folder
 from code_agent.permissions import autorun, gitfiles
 
@@ -18,7 +19,7 @@ _MAX_LINES = 20
 @lru_cache(maxsize=4)
 def _finder_of(workspace: Path | None) -> finder.Finder:
     """Shared, so that the next task there need not list every folder again."""
-    return watch.new_finder()
+    return watch.new_finder(all_footprints().repo_folders)
 
 
 def _git() -> str:
@@ -76,6 +77,7 @@ class Planting:
             closed=[*map(str, closed)],
             attic=str(state_folder() / "set-aside"),
             git=_git(),
+            agent_folders=all_footprints().repo_folders,
         )
         if not (folders or opened):
             return []

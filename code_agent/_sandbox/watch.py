@@ -12,12 +12,12 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from code_agent._sandbox.finder import Finder
 from code_agent.permissions.autorun import (
-    AGENT_FOLDERS,
     DISABLED,
     EDITOR_FILES,
     EDITOR_WORKSPACE,
@@ -39,14 +39,6 @@ from code_agent.permissions.gitfiles import (
 
 Kind = Literal["git", "settings", "program", "denied", "way"]
 """The text of the first two is judged. Of a `way`, only the links that lead to it matter."""
-
-_WHOLE = (".git", *AGENT_FOLDERS)
-_ENDINGS = (
-    *(f"/{name}{end}" for name in _WHOLE for end in ("", "/")),
-    *(f"/{folder}/{name}" for folder, names in EDITOR_FILES.items() for name in names),
-    *(f"/{name}" for name in ("head", SERVER_LIST, *EDITOR_FILES)),
-    EDITOR_WORKSPACE,
-)
 
 
 class Change(NamedTuple):
@@ -74,6 +66,8 @@ class Scope:
     """What may not be read either. No copy of it may stay in the workspace, so it goes to `attic`."""
     attic: str
     git: str
+    agent_folders: Sequence[str]
+    """The names of the folders from which a vendor's program would run code."""
 
 
 class Watch:
@@ -83,6 +77,7 @@ class Watch:
         """`made` is what earlier commands of the task made, which stays writable."""
         self._scope = scope
         self._finder = finder
+        self._whole = (".git", *scope.agent_folders)
         self._roots = (*scope.folders, *scope.opened)
         self.fixed = {os.path.realpath(path) for path in scope.masked if os.path.exists(path)}
         """What is read-only for the command, so that any change to it is a person's."""
@@ -97,7 +92,7 @@ class Watch:
             if path not in made and not is_installed(path) and path not in scope.opened:
                 if shut := _shut_folder(path):
                     self.fixed.add(shut)
-                elif _name(path) in _WHOLE and not os.path.islink(path):
+                elif _name(path) in self._whole and not os.path.islink(path):
                     self.fixed.add(path)
         self.found = {*found}
         self._trees = self._work_trees(found)
@@ -110,7 +105,7 @@ class Watch:
 
     def __getstate__(self) -> dict[str, object]:
         """The lifeline gets none of the listings, which can be large."""
-        return vars(self) | {"_finder": new_finder()}
+        return vars(self) | {"_finder": new_finder(self._scope.agent_folders)}
 
     def keep(self, path: str) -> None:
         """Take what is at this path now for the user's."""
@@ -159,7 +154,8 @@ class Watch:
             self._texts[real] = read(real) or b""
         # A harmless file further down is judged afterwards instead, so that its folder can be removed.
         at_top = os.path.dirname(os.path.dirname(path)) in self._roots and path not in made
-        if kind == "git" or is_installed(real) or (kind == "settings" and not at_top and _is_inert(real)):
+        inert = kind == "settings" and not at_top and not is_installed(real) and self._is_inert(real)
+        if kind == "git" or is_installed(real) or inert:
             self.keep(real)
         elif os.path.isfile(f"{real}/_/husky.sh"):  # each `npm install` writes the same text there again
             self.keep(real)
@@ -183,7 +179,7 @@ class Watch:
             found = sorted({*map(str, self._finder.find(map(Path, roots)))} - seen)
             yield from found
             seen.update(found)
-            roots = {path for path in found if _name(path) in _WHOLE and _is_folder(path)} - self.fixed
+            roots = {path for path in found if _name(path) in self._whole and _is_folder(path)} - self.fixed
 
     def _walk_everywhere(self, modes: ExitStack) -> list[str]:
         """A command can shut a folder to hide what is in it, so each is opened until `modes` closes."""
@@ -215,7 +211,7 @@ class Watch:
                     yield folder_of(folder), "way"
             elif name == ".git" and path not in self.fixed:
                 yield from _git_items(path)  # even an unfinished one, which `git init` would complete
-            elif name in AGENT_FOLDERS:
+            elif name in self._scope.agent_folders:
                 for file in entries(path) if path in self.fixed else _files(path):
                     yield file, "program" if os.path.islink(file) else "settings"
 
@@ -266,8 +262,14 @@ class Watch:
                 continue
             if kind == "git":
                 yield from self._reduce(file)
-            elif kind != "settings" or not _is_inert(file):
+            elif kind != "settings" or not self._is_inert(file):
                 yield Change(what, file, self._set_aside(file))
+
+    def _is_inert(self, file: str) -> bool:
+        """With a second name it could be changed unseen, but package managers link every file."""
+        if (text := read(file)) is None or not is_harmless(file, text, self._scope.agent_folders):
+            return False
+        return is_installed(file) or os.stat(file).st_nlink == 1
 
     def _reduce(self, file: str) -> Iterator[Change]:
         text, part = read(file), None
@@ -307,12 +309,18 @@ class Watch:
         return shutil.move(path, tempfile.mkdtemp(dir=self._scope.attic))
 
 
-def new_finder() -> Finder:
-    return Finder(_matters)
+def new_finder(agent_folders: Sequence[str]) -> Finder:
+    endings = (
+        *(f"/{name}{end}" for name in (".git", *agent_folders) for end in ("", "/")),
+        *(f"/{folder}/{name}" for folder, names in EDITOR_FILES.items() for name in names),
+        *(f"/{name}" for name in ("head", SERVER_LIST, *EDITOR_FILES)),
+        EDITOR_WORKSPACE,
+    )
+    return Finder(partial(_ends_with, endings))
 
 
-def _matters(path: str) -> bool:
-    return path.lower().endswith(_ENDINGS)
+def _ends_with(endings: tuple[str, ...], path: str) -> bool:
+    return path.lower().endswith(endings)
 
 
 def _git_items(folder: str) -> Iterator[tuple[str, Kind]]:
@@ -325,13 +333,6 @@ def _git_items(folder: str) -> Iterator[tuple[str, Kind]]:
 
 def _name(path: str) -> str:
     return os.path.basename(path).lower()
-
-
-def _is_inert(file: str) -> bool:
-    """With a second name it could be changed unseen, but package managers link every file."""
-    if (text := read(file)) is None:
-        return False
-    return is_harmless(file, text) and (is_installed(file) or os.stat(file).st_nlink == 1)
 
 
 def _is_folder(path: str) -> bool:

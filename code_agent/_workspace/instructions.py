@@ -5,9 +5,14 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-NAMES = ("AGENTS.md", "CLAUDE.md")
+from code_agent._system.footprints import all_footprints
+
 MAX_BYTES = 200_000
 """Of each file. The model is told where to read the rest."""
+
+
+def instruction_files() -> tuple[str, ...]:
+    return ("AGENTS.md", *all_footprints().instruction_files)
 
 
 def folders_down_to(workspace: Path) -> list[Path]:
@@ -18,10 +23,10 @@ def folders_down_to(workspace: Path) -> list[Path]:
 
 
 def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> str:
-    """AGENTS.md and CLAUDE.md of each folder from the repository's root down to the workspace."""
+    """The instruction files of each folder from the repository's root down to the workspace."""
     folders = folders_down_to(workspace)
     found: dict[Path, bytes] = {}
-    for path in (folder / name for folder in folders for name in NAMES):
+    for path in (folder / name for folder in folders for name in instruction_files()):
         real = Path(os.path.realpath(path))
         # A link could otherwise send any file of this machine to the model.
         if (

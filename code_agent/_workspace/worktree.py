@@ -16,7 +16,7 @@ from code_agent._workspace import sizes
 from code_agent._workspace.disk import Disk, parents
 from code_agent._workspace.git import Processes
 from code_agent._workspace.history import lend_history, overlook
-from code_agent._workspace.instructions import NAMES
+from code_agent._workspace.instructions import instruction_files
 from code_agent._workspace.mirror import Mirror
 from code_agent._workspace.repository import open_repository
 from code_agent._workspace.survey import survey
@@ -28,8 +28,11 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Launchers and editable installs name the user's folder, and would run its code in place of the task's.
 _NAMES_ITS_FOLDER = re.compile(rb"(^|/)(\.?bin/[^/]+|[^/]+\.(pth|egg-link)|__editable__[^/]*\.py)$")
 _MAX_LAUNCHER = 1 << 20
-# Their readers follow no link out of the repository.
-_NEVER_LINKED = (".gitignore", ".gitattributes", *NAMES)
+
+
+def _never_linked() -> tuple[str, ...]:
+    """Their readers follow no link out of the repository."""
+    return (".gitignore", ".gitattributes", *instruction_files())
 
 
 class Worktree:
@@ -171,7 +174,7 @@ class Worktree:
             for entry in step.parent.iterdir():
                 if entry == step or entry.name == ".git":
                     continue
-                if entry.name in _NEVER_LINKED and entry.is_file() and not entry.is_symlink():
+                if entry.name in _never_linked() and entry.is_file() and not entry.is_symlink():
                     shutil.copy2(entry, mirror.twin(entry))
                 else:
                     mirror.twin(entry).symlink_to(self._reachable(entry))

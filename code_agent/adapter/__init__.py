@@ -9,6 +9,9 @@ An adapter only translates. For each task the core calls, in this order:
 
 and the adapter reports back through `Host`. To stop a task, the core cancels the asyncio task that is
 inside `open` or `turn`, once; leaving `open` must end all of the vendor's work, promptly.
+
+An adapter imports nothing else of the core: the names in `__all__`, and `code_agent.adapter.support` for
+what only an open connection needs.
 """
 
 import json
@@ -20,15 +23,86 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
-from code_agent.adapter.accounts import USUAL, Variables, unlike_the_hosts
-from code_agent.errors import TaskError, unknown
-from code_agent.events import Event
+from code_agent._system.callbacks import invoke
+from code_agent._system.footprints import Footprint
+from code_agent._system.loading import load
+from code_agent.adapter.accounts import (
+    AccountRefused,
+    Variables,
+    check_login,
+    is_on,
+    unlike_the_hosts,
+    usual_variables,
+)
+from code_agent.errors import Advice, ConfigError, Setting, TaskError, UnsupportedError, unknown
+from code_agent.events import Event, ReasoningEvent, StatusEvent, TokenEvent
 from code_agent.images import Image
-from code_agent.options import Mode, Options, Profile, Reasoning, parse_options
-from code_agent.permissions.calls import Allow, Call, Decision, Deny
-from code_agent.permissions.hooks import Hook
+from code_agent.options import PROFILES, Auth, Mode, Options, Profile, Reasoning, parse_options
+from code_agent.options.file import read_config
+from code_agent.options.file import slip as json_hint
+from code_agent.options.section import NO_FLAG, Amount, Count, Section
+from code_agent.permissions.calls import ESCALATE, SHELL, Allow, Call, Decision, Deny
+from code_agent.permissions.hooks import TOOL_EVENTS, Hook, parse_hooks
 from code_agent.permissions.protected import MIN_KEY_LENGTH
 from code_agent.tools.tool import Tool, ToolOutput
+
+__all__ = [
+    "ESCALATE",
+    "NO_FLAG",
+    "PROFILES",
+    "SHELL",
+    "TOOL_EVENTS",
+    "AccountRefused",
+    "Adapter",
+    "Advice",
+    "Allow",
+    "Amount",
+    "Auth",
+    "Call",
+    "CallHandler",
+    "Capabilities",
+    "ConfigError",
+    "Connection",
+    "Count",
+    "Credentials",
+    "Decision",
+    "Deny",
+    "Event",
+    "Footprint",
+    "Hook",
+    "Host",
+    "Image",
+    "JournalLost",
+    "Listener",
+    "Mode",
+    "Options",
+    "Overrides",
+    "Place",
+    "Reasoning",
+    "ReasoningEvent",
+    "Section",
+    "Setting",
+    "Setup",
+    "StatusEvent",
+    "Step",
+    "TaskError",
+    "TokenEvent",
+    "Tool",
+    "ToolOutput",
+    "UnsupportedError",
+    "Variables",
+    "check_login",
+    "find_key",
+    "invoke",
+    "is_on",
+    "json_hint",
+    "load",
+    "parse_hooks",
+    "read_config",
+    "unknown",
+    "unlike_the_hosts",
+    "usual_variables",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -308,19 +382,17 @@ class Adapter(ABC):
         """End what the connections share. The adapter can be used again afterwards, on any event loop."""
 
 
-def find_key(
-    options: Options, provider: Literal["anthropic", "openai"], variables: Variables | None = None
-) -> Credentials:
+def find_key(options: Options, provider: str, variables: Variables | None = None) -> Credentials:
     """A provider's key and address: from the options, else `env`, else the host's variables.
 
     Either may be None. `variables` are by default the provider's usual ones. Raises ConfigError.
     """
-    variables, env = variables or USUAL[provider], options.env
+    variables, env = variables or usual_variables(provider), options.env
     variables.check_switches(env)
     given = None if options.base_url else variables.given_address(env)
     base_url = given[1] if given else options.base_url or os.environ.get(variables.addresses[0]) or None
     key: str | None
-    if secret := getattr(options.auth, f"{provider}_api_key"):
+    if secret := getattr(options.auth, f"{provider}_api_key", None):
         source, key = f"auth.{provider}_api_key", secret.get_secret_value()
     elif secret := options.api_key:
         source, key = "api_key", secret.get_secret_value()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from code_agent._system.footprints import all_footprints
 from code_agent.errors import ConfigError
 from code_agent.options import Auth
 
@@ -61,19 +62,10 @@ class Variables:
                 )
 
 
-USUAL = {
-    "anthropic": Variables(
-        ("ANTHROPIC_API_KEY",),
-        ("ANTHROPIC_BASE_URL",),
-        (
-            *("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY"),
-            *("CLAUDE_CODE_USE_MANTLE", "CLAUDE_CODE_USE_GATEWAY", "CLAUDE_CODE_USE_ANTHROPIC_AWS"),
-            *("CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD", "ANTHROPIC_UNIX_SOCKET"),
-        ),
-    ),
-    "openai": Variables(("OPENAI_API_KEY",), ("OPENAI_BASE_URL",), ("OPENAI_API_TYPE",)),
-}
-"""Those of the providers that the option `auth` has a key for."""
+def usual_variables(provider: str) -> Variables:
+    """`PROVIDER_API_KEY`, `PROVIDER_BASE_URL` and the switches that the installed adapters declare for it."""
+    switches = tuple(all_footprints().switches.get(provider, ()))
+    return Variables((f"{provider.upper()}_API_KEY",), (f"{provider.upper()}_BASE_URL",), switches)
 
 
 def is_on(switch: str) -> bool:

@@ -19,7 +19,7 @@ from code_agent.fleet.log import INLINE_PIECE, STORED_PIECE, Log
 from code_agent.fleet.record import Ending, Entry, Question, Word, dump
 from code_agent.fleet.storage import SET_STORAGE
 from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
-from code_agent.permissions.protected import _MODEL_KEY, MIN_KEY_LENGTH
+from code_agent.permissions.protected import MIN_KEY_LENGTH, is_model_key
 from code_agent.result import Result
 
 log = logging.getLogger("code_agent")
@@ -178,7 +178,7 @@ class Outbox:
         held = (
             value.strip()
             for name, value in os.environ.items()
-            if _MODEL_KEY.fullmatch(name) or name == "TEMPORAL_API_KEY"
+            if is_model_key(name) or name == "TEMPORAL_API_KEY"
         )
         return {*self.checkpoints.keys, *(key for key in held if len(key) >= MIN_KEY_LENGTH)}
 

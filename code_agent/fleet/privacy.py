@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from code_agent.errors import ConfigError
-from code_agent.permissions.protected import _MODEL_KEY
+from code_agent.permissions.protected import is_model_key
 from code_agent.permissions.rules import exact_rule
 
 USUAL_VARIABLES = re.compile(
@@ -31,7 +31,7 @@ _NAMED_BY = (
 def shared_variables(names: Sequence[str]) -> dict[str, str]:
     """Raises ConfigError."""
     for name in names:
-        if name not in os.environ or _MODEL_KEY.fullmatch(name):
+        if name not in os.environ or is_model_key(name):
             why = "it is a model's key" if name in os.environ else "it is not set"
             raise ConfigError(f"The variable {name} cannot be shared with tasks: {why}.")
     return {name: os.environ[name] for name in names}

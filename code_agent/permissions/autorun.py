@@ -3,8 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Collection
 
-AGENT_FOLDERS = (".claude", ".codex")
 SERVER_LIST = ".mcp.json"
 EDITOR_FILES = {
     ".vscode": ("settings.json", "tasks.json", "mcp.json"),
@@ -35,7 +35,7 @@ def is_installed(path: str) -> bool:
     return "/node_modules/" in path or "/site-packages/" in path
 
 
-def is_harmless(path: str, content: bytes) -> bool:
+def is_harmless(path: str, content: bytes, agent_folders: Collection[str]) -> bool:
     """For a file in an agent's folder or an editor's. What cannot be understood is not harmless."""
     folder, name = os.path.split(path.lower())
     folder, text = os.path.basename(folder), content.decode("utf-8-sig", "replace")
@@ -61,7 +61,7 @@ def is_harmless(path: str, content: bytes) -> bool:
         return False
     # A script further down runs only if one of the settings names it.
     return name.endswith((DISABLED, ".gitignore")) or not (
-        folder in AGENT_FOLDERS or name.endswith(_SETTINGS)
+        folder in agent_folders or name.endswith(_SETTINGS)
     )
 
 

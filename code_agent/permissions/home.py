@@ -11,6 +11,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Literal
 
+from code_agent._system.footprints import all_footprints
 from code_agent.permissions import toolchains
 from code_agent.permissions.protected import clean_settings
 
@@ -129,10 +130,11 @@ class _Survey:
                 self._settings(path)
 
     def _close_credentials(self) -> None:
-        named = [
-            path for name in toolchains.CREDENTIAL_VARIABLES for path in _paths(os.environ.get(name, ""))
-        ]
-        known = (path for name in toolchains.CREDENTIALS for path in self._places(name, missing=True))
+        vendors = all_footprints()
+        variables = (*toolchains.CREDENTIAL_VARIABLES, *vendors.home_variables)
+        named = [path for name in variables for path in _paths(os.environ.get(name, ""))]
+        names = (*toolchains.CREDENTIALS, *vendors.home_paths)
+        known = (path for name in names for path in self._places(name, missing=True))
         for path in (*named, *known):
             real = os.path.realpath(path) if self._may_exist(path) else path
             if not _within(self._home, real) and not real.startswith("/dev/"):

@@ -4,12 +4,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
+from code_agent._system.footprints import all_footprints
+
 MIN_KEY_LENGTH = 12
 """A shorter key is a placeholder such as `ollama`, and also occurs in text that is no secret."""
 
-_MODEL_KEY = re.compile(
-    r"(ANTHROPIC|CLAUDE_CODE|OPENAI|CODEX|GEMINI|DEEPSEEK|GROQ|MISTRAL)_\w*(KEY|TOKEN|HEADERS)"
-)
 # The patterns below are text, so that each is compiled only when something needs it.
 _SECRET = (
     r"(?i)SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIAL|(?<!TIK)TOKEN(?!IZER)|(API|ACCESS|PRIVATE)KEY"
@@ -46,12 +45,18 @@ _IN_TEXT = (
 )
 
 
+@lru_cache(maxsize=1024)  # each task's start judges the same variables
+def is_model_key(name: str) -> bool:
+    """Whether an installed adapter declares that this variable holds a key."""
+    return any(re.fullmatch(pattern, name) for pattern in all_footprints().key_variables)
+
+
 def inherited_variables(host: Mapping[str, str], *, secrets: bool, keys: Sequence[str]) -> dict[str, str]:
     """The variables that can be passed on as they are. A model's key is never among them, under any name."""
     return {
         name: value
         for name, value in host.items()
-        if not _MODEL_KEY.fullmatch(name)
+        if not is_model_key(name)
         and not any(key in value for key in keys)
         and (secrets or not _holds_secret(name, value, host))
     }
@@ -64,7 +69,7 @@ def command_variables(host: Mapping[str, str], *, secrets: bool, keys: Sequence[
         rest = _without_credentials(name, host[name])
         if setting := re.fullmatch(_GIT_SETTING, name):
             rest = "" if setting[1] == "VALUE" and "://" not in rest else rest
-        elif not rest or _MODEL_KEY.fullmatch(name):
+        elif not rest or is_model_key(name):
             continue
         if not any(key in rest for key in keys):
             kept[name] = rest

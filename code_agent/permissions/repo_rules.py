@@ -1,23 +1,31 @@
 """Adds a repo's own deny and ask rules to a policy. They only narrow, so they need no trust."""
 
 import difflib
+import itertools
 import json
 import logging
 import re
+import stat
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from code_agent._system.files import open_file
+from code_agent._system.footprints import all_footprints
+from code_agent._workspace.instructions import folders_down_to
 from code_agent.errors import ConfigError
+from code_agent.options.file import MAX_BYTES
 from code_agent.permissions import shell
 from code_agent.permissions.calls import BUILT_IN, ESCALATE, READERS, SHELL, WRITERS, Call
 from code_agent.permissions.policy import Policy, Verdict, _asked, _denied
-from code_agent.permissions.repo_files import Written, written_rules
 from code_agent.permissions.rules import CommandPattern, Rule, parse_rule, wildcard
 from code_agent.permissions.spelling import command_mistake, path_mistake, several_rules
 
 log = logging.getLogger("code_agent")
+
+MAX_RULES = 5000
+"""In one file. Each call is judged by every rule."""
 
 _NAMES = {name.lower(): name for name in BUILT_IN} | {
     "task": "Agent",
@@ -36,10 +44,22 @@ _GENERATED = re.compile(
 """Repos deny these to keep them out of the model's context. No build would work if commands lost them."""
 
 
+@dataclass(frozen=True, slots=True)
+class Written:
+    """One rule, such as `Bash(git push:*)`."""
+
+    kind: str
+    """deny or ask."""
+    text: str
+    file: Path
+    folder: Path
+    """The one that holds the vendor's folder."""
+
+
 def with_repo_rules(policy: Policy) -> Policy:
     """Call it before the policy is isolated. Raises ConfigError. It blocks."""
     workspace, lists = policy.folders[0], {"deny": policy.deny, "ask": policy.ask}
-    for written in written_rules(workspace):
+    for written in _written_rules(workspace):
         try:
             rules = [
                 replace(rule, text=text, source=str(written.file))
@@ -67,6 +87,45 @@ def judge_call(policy: Policy, call: Call, read_only: bool = False) -> Verdict:
         return Verdict(_denied(denying))
     verdict = policy.judge(call.name, call.input, read_only=read_only)
     return replace(verdict, questions=(*map(_asked, filter(matches, policy.ask)), *verdict.questions))
+
+
+def _written_rules(workspace: Path) -> Iterator[Written]:
+    """Those of each folder from the repository's root down to the workspace. Raises ConfigError."""
+    folders = folders_down_to(workspace)
+    for folder, (pattern, reader) in itertools.product(folders, all_footprints().rule_files):
+        # A glob passes over a folder that cannot be listed, so a plain name is opened directly.
+        for file in sorted(folder.glob(pattern)) if re.search(r"[*?[]", pattern) else [folder / pattern]:
+            data = _read(file, folders[0])
+            try:
+                for count, (kind, text) in enumerate(reader(data) if data else ()):
+                    if count == MAX_RULES:
+                        raise ValueError(f"it has over {MAX_RULES:,} of them.")
+                    yield Written(kind, text, file, folder)
+            except ValueError as error:
+                raise _unread(file, str(error)) from None
+
+
+def _read(file: Path, top: Path) -> bytes:
+    try:
+        mode = file.stat().st_mode
+        # A sandbox leaves a folder or /dev/null in the place of a file that must not be made.
+        if stat.S_ISDIR(mode) or stat.S_ISCHR(mode):
+            return b""
+        if not (real := file.resolve()).is_relative_to(top):
+            raise _unread(file, "a link leads out of the repository. Put a copy in its place.")
+        with open_file(str(real)) as opened:
+            data = opened.read(MAX_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+    except OSError as error:
+        raise _unread(file, f"{error.strerror}." if error.strerror else "it is not a regular file.") from None
+    if len(data) > MAX_BYTES:
+        raise _unread(file, f"it is larger than {MAX_BYTES >> 20} MB.")
+    return data
+
+
+def _unread(file: Path, why: str) -> ConfigError:
+    return ConfigError(f"Cannot read the deny and ask rules in {file}: {why}")
 
 
 def _readings(text: str, written: Written, workspace: Path) -> Iterator[Rule]:

@@ -4,12 +4,17 @@ import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from code_agent._system.footprints import all_footprints
 from code_agent._system.programs import find_program
 from code_agent.permissions import autorun, gitfiles
 
-_BY_NAME = (*autorun.AGENT_FOLDERS, autorun.SERVER_LIST)
 _GIT_FOLDER = "a git repository's own folder"
 _GIT_PARTS = {"head", "hooks", "objects", "refs", *(name.partition("/")[0] for name in gitfiles.STEERING)}
+
+
+def agent_entries() -> tuple[str, ...]:
+    """The names of the folders and files in a repo from which an agent's own program would run code."""
+    return (*all_footprints().repo_folders, autorun.SERVER_LIST)
 
 
 def guarded_names(folder: Path) -> list[str]:
@@ -17,7 +22,7 @@ def guarded_names(folder: Path) -> list[str]:
     places = [
         os.path.basename(os.path.realpath(place)) for place in _places([folder], os.path.join(folder, "any"))
     ]
-    return [*_BY_NAME, *autorun.EDITOR_FILES, autorun.EDITOR_WORKSPACE, _GIT_FOLDER, *places]
+    return [*agent_entries(), *autorun.EDITOR_FILES, autorun.EDITOR_WORKSPACE, _GIT_FOLDER, *places]
 
 
 def runs_later(path: str, names: Collection[str], folders: Sequence[Path], *, on_disk: bool) -> str | None:
@@ -26,7 +31,7 @@ def runs_later(path: str, names: Collection[str], folders: Sequence[Path], *, on
     `names` are the path's parts below its folder, case-folded, both as written and resolved.
     """
     last = os.path.basename(path).casefold()
-    for name in _BY_NAME:
+    for name in agent_entries():
         if name in names:
             return name
     for name, files in autorun.EDITOR_FILES.items():
@@ -46,7 +51,7 @@ def runs_later(path: str, names: Collection[str], folders: Sequence[Path], *, on
 def _places(folders: Sequence[Path], path: str) -> Iterator[str]:
     """What runs later by another name: through a link, or because git's settings name it."""
     for folder in folders:
-        for name in _BY_NAME:
+        for name in agent_entries():
             place = f"{folder}/{name}"
             yield from filter(os.path.islink, [place, *gitfiles.entries(place)])
         for name, files in autorun.EDITOR_FILES.items():

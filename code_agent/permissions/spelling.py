@@ -5,13 +5,14 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from code_agent._system.footprints import all_footprints
+
 _MAX_STEPS = 200
 """Braces multiply."""
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _HOME = r"\$HOME\b|\$\{(?:HOME|userHome)\}|%(?:USERPROFILE|HOME)%|\$env:USERPROFILE"
-_WORKSPACE = r"\$(?:PWD|CLAUDE_PROJECT_DIR)\b|\$\{(?:PWD|CLAUDE_PROJECT_DIR|workspaceFolder)\}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +84,9 @@ def _path_mistakes(pattern: str) -> Iterator[Mistake]:
         yield Mistake("there are no drive letters here; start the path with ./, ~/ or //", [])
     if not pattern.startswith("//") and any(re.match(r"\\[\w*.\\/]", x) for x in _ESCAPE.findall(pattern)):
         yield Mistake("folders are separated by /, and [*] is a star", [re.sub(r"\\+/?", "/", pattern)])
-    for variable, start in ((_HOME, "~"), (_WORKSPACE, ".")):
+    names = "|".join(map(re.escape, ("PWD", *all_footprints().workspace_variables)))
+    workspace = rf"\$(?:{names})\b|\$\{{(?:{names}|workspaceFolder)\}}"
+    for variable, start in ((_HOME, "~"), (workspace, ".")):
         if found := re.match(variable, plain):
             yield Mistake("variables are not expanded", [start + pattern[found.end() :]])
     if re.search(r"\$\{|\$[A-Z][A-Z_]+\b|%[A-Z_]{3,}%|^~[a-z][\w-]*/", plain):

@@ -94,12 +94,11 @@ CREDENTIALS = """
 .ssh .aws .azure .gnupg .kube .netrc .git-credentials .pgpass .pypirc .vault-token .password-store
 .docker/config.json .cargo/credentials .cargo/credentials.toml .terraform.d/credentials.tfrc.json
 .dotnet/corefx .cache/huggingface/token .config/gcloud .config/gh .config/git/credentials .config/code-agent
-.local/share/keyrings Library/Keychains Library/Cookies .claude .claude.json .claude/.credentials.json .codex
-.codex/auth.json
+.local/share/keyrings Library/Keychains Library/Cookies
 """.split()
 """These stay closed even in a folder that is open, such as a workspace that holds the user's dotfiles."""
 
 CREDENTIAL_VARIABLES = """
-CLAUDE_CONFIG_DIR CODEX_HOME CODE_AGENT_CONFIG AWS_SHARED_CREDENTIALS_FILE GOOGLE_APPLICATION_CREDENTIALS
+CODE_AGENT_CONFIG AWS_SHARED_CREDENTIALS_FILE GOOGLE_APPLICATION_CREDENTIALS
 KUBECONFIG GNUPGHOME GH_CONFIG_DIR CLOUDSDK_CONFIG DOCKER_CONFIG NETRC PGPASSFILE HISTFILE
 """.split()

@@ -205,7 +205,7 @@ refusal(result.undo)
 def test_the_page_has_the_figures_of_the_code():
     names = """
         prompts.MAX_PROMPT images.MAX_IMAGE_BYTES images.MAX_IMAGES images.MAX_ALL_IMAGE_BYTES
-        config_file.MAX_BYTES permissions.repo_files.MAX_BYTES permissions.repo_files.MAX_RULES
+        config_file.MAX_BYTES permissions.repo_rules.MAX_BYTES permissions.repo_rules.MAX_RULES
         config_file._MAX_VALUES batch.lines.MAX_BYTES fleet.agent.MAX_REQUEST
         instructions.MAX_BYTES
         workspace.sizes.MAX_FILES workspace.sizes.MAX_UNSAVED_FILES workspace.sizes.MAX_UNSAVED_BYTES

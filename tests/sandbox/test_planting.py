@@ -12,6 +12,7 @@ import pytest
 from code_agent import processes
 from code_agent._sandbox.machine import sandbox_support
 from code_agent._sandbox.sandbox import Sandbox
+from code_agent._system.footprints import all_footprints
 from code_agent.fleet.objections import _widens
 from code_agent.options import Options, ToolRules
 from code_agent.permissions.autorun import is_harmless
@@ -423,7 +424,12 @@ def test_marking_the_index_runs_nothing_that_the_repository_names(box, repo):
 )
 def test_which_settings_are_harmless(name, text, harmless):
     assert (
-        is_harmless(f"/w/{name}", (text if isinstance(text, str) else json.dumps(text)).encode()) == harmless
+        is_harmless(
+            f"/w/{name}",
+            (text if isinstance(text, str) else json.dumps(text)).encode(),
+            all_footprints().repo_folders,
+        )
+        == harmless
     )
 
 
