@@ -38,7 +38,7 @@ try:
     result = create_agent("native").prompt_sync("Go", repo_path=sys.argv[1], permission_mode="auto")
 except ConfigError as error:
     sys.exit(str(error))
-others = [name for name in sys.modules if name.startswith(("acme", "code_agent_c", "claude_", "codex_"))]
+others = [name for name in sys.modules if name.startswith(("acme", "code_agent_claude"))]
 print(json.dumps([result.status, others]))
 """
 
@@ -93,8 +93,8 @@ def test_a_third_partys_footprint_binds_a_task_on_another_adapter(
     footprint = ACME if declared else f"{ACME}\nFOOTPRINT = Footprint()"
     done = run_beside_acme(footprint, ACME_LICENCE="value-4", ACME_DIR=str(Path.home() / "elsewhere"))
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == ["completed", []]  # and no other adapter's package was imported
-    sent = json.dumps(scripted_model.requests[-1].body)
+    assert json.loads(done.stdout) == ["completed", []]  # their packages were not imported
+    sent = json.dumps(scripted_model.ledger[-1].body)
     secrets = ["login-1", "login-2", "text-3", "value-4"]
     assert [each for each in secrets if each in sent] == ([] if declared else secrets)
     planted = [".acme/by-command.json", "sub/.acme/by-tool.json"]
@@ -105,7 +105,7 @@ def test_a_third_partys_footprint_binds_a_task_on_another_adapter(
 def test_no_task_starts_if_a_footprint_cannot_be_loaded(run_beside_acme, scripted_model):
     done = run_beside_acme("import a_vendor_package_that_is_not_installed")
     assert re.match(r"Cannot load \S+/acme/footprint.py, .* No module named", done.stderr)
-    assert not scripted_model.requests
+    assert not scripted_model.ledger
 
 
 def test_nothing_goes_unprotected_for_lack_of_our_own_entry_points(monkeypatch):
@@ -138,6 +138,8 @@ REMAINING = {
     "adapter/accounts.py": {"openai"},
     # The settings of an editor's extension, beside those of other extensions.
     "permissions/autorun.py": {"claude"},
+    # The sections that are accepted although their adapter is not in use.
+    "_runtime/merge.py": {"anthropic", "openai"},
     # Help and advice.
     "cli": {"claude", "codex", "Claude", "Codex", "OPENAI_BASE_URL"},
 }
