@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from code_agent._workspace.changes import Changes
-from code_agent._workspace.turns import Turn
+from code_agent._workspace.folder_lock import FolderLock
 from code_agent.errors import CodeAgentError, ConflictError, TaskError
 from code_agent.events import FileChange, Outcome, Todo
 from code_agent.permissions.calls import Cause
@@ -184,4 +184,4 @@ class Result:
                 await stored.note(change, self.repo_path, paths, "apply" if applied else "undo")
 
         # In turn, or a task that is running there would report this as its own change.
-        await Turn(restore.claimed if restore else [self.repo_path]).do(work)
+        await FolderLock(restore.claimed if restore else [self.repo_path]).do(work)

@@ -18,8 +18,8 @@ def with_features(plan: Plan, *, leads: bool = True) -> PreparedTask:
         features.append(Teams(lambda teammate: with_features(teammate, leads=False)))
     if plan.options.memory:
         with loading("memory"):
-            from code_agent._features.memory.recall import Recall
-        features.append(Recall())
+            from code_agent._features.memory.feature import MemoryFeature
+        features.append(MemoryFeature())
     # A program cannot set a tracer provider without importing the API.
     api: Any = sys.modules.get("opentelemetry.trace")
     if hasattr(api, "get_tracer_provider"):  # not while another thread is importing it

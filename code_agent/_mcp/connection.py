@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 import anyio._backends._asyncio  # noqa: F401  anyio would import it on the event loop
 from mcp import Client, MCPError, types
 
-from code_agent._mcp.calls import Calls
 from code_agent._mcp.http import Http
+from code_agent._mcp.pending import PendingCalls
 from code_agent._mcp.schemas import acceptable
 from code_agent._mcp.stdio import Stdio
 from code_agent.options.mcp import Server
@@ -45,7 +45,7 @@ class Listing:
     resources: bool
 
 
-class Connection:
+class ServerConnection:
     """Starts connecting when it is made. Once it has ended, a new one takes its place."""
 
     client: Client
@@ -53,7 +53,7 @@ class Connection:
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self.calls = Calls(server.id)
+        self.calls = PendingCalls(server.id)
         self.settled = asyncio.Event()
         """Set once it is connected, or has failed to."""
         self.transport = (Stdio if server.transport == "stdio" else Http)(server, self.end)

@@ -12,7 +12,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from code_agent._mcp import calls
+from code_agent._mcp import pending
 from code_agent._mcp.stdio import MAX_MESSAGE_BYTES, TOO_LARGE
 from code_agent.options.mcp import Server
 
@@ -97,7 +97,7 @@ class Http:
         sse, post = self._server.transport == "sse", response.request.method == "POST"
         if sse or post:
             self._status = response.status_code
-        if post and (call := calls.current.get()) and call.status in (None, 307, 308):
+        if post and (call := pending.current.get()) and call.status in (None, 307, 308):
             call.status = response.status_code
         if sse and post and response.is_error:  # `mcp` stops writing, and leaves its calls waiting
             self._lost("it refused a message")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from mcp import Client, MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError
 
-from code_agent._mcp import calls
-from code_agent._mcp.connection import Connection, Listing, describe
+from code_agent._mcp import pending
+from code_agent._mcp.connection import Listing, ServerConnection, describe
 from code_agent.errors import TaskError
 from code_agent.options.mcp import Server
 
@@ -27,7 +27,7 @@ class Link:
         self.server = server
         self.users = 0
         self.expiry: asyncio.TimerHandle | None = None
-        self._connection: Connection | None = None
+        self._connection: ServerConnection | None = None
         self._owners: set[asyncio.Task[None]] = set()
 
     def close(self) -> set[asyncio.Task[None]]:
@@ -62,12 +62,12 @@ class Link:
         except _Forgotten:
             return await self._attempt(request, on_elicitation)
 
-    async def _connected(self) -> Connection:
+    async def _connected(self) -> ServerConnection:
         if not self.users:
             raise TaskError("mcp", f'The task that used the MCP server "{self.server.id}" has ended.')
         connection = self._connection
         if connection is None or not connection.live:
-            connection = self._connection = Connection(self.server)
+            connection = self._connection = ServerConnection(self.server)
             self._owners.add(connection.owner)
             connection.owner.add_done_callback(self._owners.discard)
         await connection.settled.wait()
@@ -79,7 +79,7 @@ class Link:
     async def _attempt(self, request: Request[T], on_elicitation: Callable[..., Any] | None) -> T:
         connection = await self._connected()
         clock, sent = asyncio.timeout(self.server.timeout), False
-        call = calls.Call(on_elicitation, clock)
+        call = pending.PendingCall(on_elicitation, clock)
         try:
             async with clock, connection.calls.during(call, traceable=connection.traceable):
                 if not connection.live:  # it ended while this call waited for its turn
@@ -95,7 +95,9 @@ class Link:
                 raise TaskError("mcp", self._says("timed out", limit, outcome)) from None
             raise await self._explain(error, connection, call) from None
 
-    async def _explain(self, error: Exception, connection: Connection, call: calls.Call) -> TaskError:
+    async def _explain(
+        self, error: Exception, connection: ServerConnection, call: pending.PendingCall
+    ) -> TaskError:
         evidence = connection.transport.evidence
         # The protocol says 404 for an unknown session; many servers say 400, which may mean other things.
         if call.status in (400, 404) and not await _answers(connection):
@@ -123,9 +125,9 @@ class _Forgotten(TaskError):
     """The request did not run, and a new connection may take it."""
 
 
-async def _send(request: Coroutine[Any, Any, T], call: calls.Call) -> T:
+async def _send(request: Coroutine[Any, Any, T], call: pending.PendingCall) -> T:
     context = contextvars.copy_context()
-    context.run(calls.current.set, call)
+    context.run(pending.current.set, call)
     # In a task of its own: on a cancellation, `mcp` spends up to 5 s trying to tell a server that hangs.
     work = asyncio.create_task(request, context=context)
     work.add_done_callback(lambda _: work.cancelled() or work.exception())
@@ -137,7 +139,7 @@ async def _send(request: Coroutine[Any, Any, T], call: calls.Call) -> T:
     return work.result()
 
 
-async def _answers(connection: Connection) -> bool:
+async def _answers(connection: ServerConnection) -> bool:
     try:
         async with asyncio.timeout(connection.server.startup_timeout):
             await connection.relist()

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from code_agent._runtime.gate import Gate, Permit, Refusal
+from code_agent._runtime.gate import CallDenied, Gate, Permit
 from code_agent._runtime.notices import Executing, Finalizing
 from code_agent._runtime.replies import Replies
 from code_agent._runtime.state import TaskState
@@ -189,7 +189,7 @@ class Calls:
             effects = await self._make_ready(
                 workspace, permit, writes=writes and not (tool and tool.internal)
             )
-        except Refusal as refusal:
+        except CallDenied as refusal:
             return Decision(False, self._deny(entry, call, refusal))
         if self.replies.closed or task.ended.is_set():
             return _ENDED
@@ -257,7 +257,7 @@ class Calls:
         )
         # A tool that the policy switches off is not offered, so the vendor refuses it before the gate can.
         if denial := self._workspace().policy.switched_off(call.name):
-            self._deny(entry, call, Refusal(denial.reason, denial.cause))
+            self._deny(entry, call, CallDenied(denial.reason, denial.cause))
         else:
             self._end(entry, ToolOutput(message, is_error=True))
             self.replies.report_step()
@@ -294,9 +294,9 @@ class Calls:
             )
         except TaskError as error:
             self._task.stop(error)
-            raise Refusal(error.message) from error
+            raise CallDenied(error.message) from error
         except Exception as error:
-            raise Refusal(f"The sandbox cannot be set up: {error}.") from error
+            raise CallDenied(f"The sandbox cannot be set up: {error}.") from error
 
     def _finalize_later(self, effects: Effects) -> None:
         """For work that no call waits for. Once the task has ended, its clean-up does this."""
@@ -320,7 +320,7 @@ class Calls:
         self.replies.emit(event)
         return entry
 
-    def _deny(self, entry: _Open, call: Call, refusal: Refusal) -> str:
+    def _deny(self, entry: _Open, call: Call, refusal: CallDenied) -> str:
         """End a call as denied. Returns what the model is to be told."""
         self._task.denials.append(
             Denial(

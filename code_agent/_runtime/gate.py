@@ -29,7 +29,7 @@ _LONG_LINE = 2000
 """A longer command is parsed in a thread."""
 
 
-class Refusal(Exception):
+class CallDenied(Exception):
     """The call must not run."""
 
     def __init__(self, reason: str, *causes: Cause, rule: str | None = None) -> None:
@@ -87,15 +87,15 @@ class Gate:
         """Judge a canonical call. Raises Refusal."""
         try:
             return await self._admit(call, workspace, read_only)
-        except Refusal:
+        except CallDenied:
             raise
         except TimeoutError as error:
-            raise Refusal("It needs approval, and no answer came in time.") from error
+            raise CallDenied("It needs approval, and no answer came in time.") from error
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
             log.error("Denied a %s call because its check failed.", call.name, exc_info=error)
-            raise Refusal(f"Its permission check failed with {type(error).__name__}.") from error
+            raise CallDenied(f"Its permission check failed with {type(error).__name__}.") from error
 
     def follows(self, call: Call) -> bool:
         """Whether a hook will run after this call."""
@@ -130,7 +130,7 @@ class Gate:
                     )
             verdict = await _judge(workspace.policy, call, read_only)
             if verdict.denial:
-                raise Refusal(verdict.denial.reason, verdict.denial.cause)
+                raise CallDenied(verdict.denial.reason, verdict.denial.cause)
             # Whoever changed the arguments has seen them, so only a new kind of question is asked again.
             questions = [each for each in (*extra, *verdict.questions) if each.reason not in answered]
             approved = await self._approve(call, workspace, questions) if questions else call
@@ -148,7 +148,7 @@ class Gate:
             )
         if answer is True:
             return call
-        raise Refusal(
+        raise CallDenied(
             (answer.reason if isinstance(answer, Deny) else "") or "The user said no.", Cause("refused")
         )
 
@@ -173,11 +173,11 @@ class Gate:
             try:
                 answer = await self._ask(hook, "PreToolUse", call, workspace)
             except TimeoutError:
-                raise Refusal(f"A hook did not answer within {hook.timeout} s.", Cause("hook")) from None
+                raise CallDenied(f"A hook did not answer within {hook.timeout} s.", Cause("hook")) from None
             if answer.refuses or answer.ends_task:
-                raise Refusal(answer.reason or "A hook refused it.", Cause("hook"))
+                raise CallDenied(answer.reason or "A hook refused it.", Cause("hook"))
             if odd := answer.decisions - {"allow", "approve", "ask"}:
-                raise Refusal(
+                raise CallDenied(
                     f'A hook answered "{odd.pop()}"; it must be "allow", "deny" or "ask".', Cause("hook")
                 )
             if "ask" in answer.decisions:
@@ -196,7 +196,7 @@ class Gate:
             return call  # the guard has just allowed it
         if approver is None or asks == "deny":
             reason = f"It needs approval, because {reason}, and there is nobody to ask."
-            raise Refusal(reason, *causes, Cause("nobody_to_ask"), rule=rule)
+            raise CallDenied(reason, *causes, Cause("nobody_to_ask"), rule=rule)
         async with self._one_question_at_a_time:
             keys = {(each.reason, each.subject) for each in questions}
             if keys <= self._always:
@@ -223,8 +223,8 @@ class Gate:
                 self._task.stream.push(StatusEvent(phase="running"))
             try:
                 approved = self._obey(call, workspace, answer)
-            except Refusal as refusal:
-                raise Refusal(refusal.reason, *causes, *refusal.causes, rule=rule) from None
+            except CallDenied as refusal:
+                raise CallDenied(refusal.reason, *causes, *refusal.causes, rule=rule) from None
             # Otherwise the very call that the approver corrected would run unasked the next time.
             if isinstance(answer, Allow) and answer.always and approved.input == call.input:
                 self._always |= keys

@@ -56,7 +56,7 @@ async def gather_tools(
     """All of a task's tools. Its MCP servers stay connected for as long as `exits` lasts."""
     merged, tools = plan.merged, [*plan.tools, *more, *([output.tool] if output else ())]
     if plan.mounts:
-        from code_agent._runtime.briefing import brief
+        from code_agent._runtime.backend_prompt import brief
 
         await brief(plan.mounts, plan.policy.unreadable)
     if merged.servers or merged.allow_tools:

@@ -14,15 +14,15 @@ from code_agent._runtime.commands import CommandEnv, TempDirs
 from code_agent._runtime.slots import Slots
 from code_agent._runtime.state import TaskState
 from code_agent._sandbox.sandbox import Sandbox
-from code_agent._sandbox.witness import Witness, witness
+from code_agent._sandbox.witness import WriteLog, witness
 from code_agent._workspace.changes import Changes
+from code_agent._workspace.folder_lock import FolderLock
 from code_agent._workspace.mirror import Mirror
 from code_agent._workspace.record import ChangeLog, Record
 from code_agent._workspace.reporter import Emit, Reporter
 from code_agent._workspace.scopes import Scope
 from code_agent._workspace.shortfall import shortfall
 from code_agent._workspace.tracker import Tracker
-from code_agent._workspace.turns import Turn
 from code_agent.errors import TaskError
 from code_agent.events import StatusEvent
 from code_agent.permissions.calls import Call, accesses
@@ -47,9 +47,9 @@ class Workspace(ABC):
         self.sandbox: Sandbox | None = None
         self.reporter: Reporter | None = None
         self._record = log.new(task.plan.repo_path, task.recorder.session_id, task.id)
-        self._turn = Turn(claimed if task.plan.can_write else ())
+        self._lock = FolderLock(claimed if task.plan.can_write else ())
         self._held = ExitStack()
-        self._held.callback(self._turn.release)
+        self._held.callback(self._lock.release)
         self._callers: set[asyncio.Task[Any] | None] = set()
 
     @property
@@ -63,7 +63,7 @@ class Workspace(ABC):
     async def acquire(self, slots: Slots, on_start: Callable[[], None]) -> None:
         """Wait for the folder and for a slot."""
         # The folder first: a task that held a slot while it waited could starve the one that it waits for.
-        queued = await self._wait_for(self._turn)
+        queued = await self._wait_for(self._lock)
         await self._take_slot(slots, self._held, quietly=queued)
         on_start()
         self.reporter = self._track() if self.task.plan.can_write else None
@@ -84,7 +84,7 @@ class Workspace(ABC):
         home = self.outer or self
         home._callers.add(current := asyncio.current_task())
         try:
-            with home._turn.inside():
+            with home._lock.inside():
                 yield
         finally:
             home._callers.discard(current)
@@ -202,23 +202,23 @@ class Workspace(ABC):
             record=record,
         )
 
-    def _confine(self, key: str, reach: Reach, *, watched: bool) -> tuple[tuple[str, ...], Witness | None]:
+    def _confine(self, key: str, reach: Reach, *, watched: bool) -> tuple[tuple[str, ...], WriteLog | None]:
         assert self.sandbox and self.dirs
         words = self.sandbox.enter(key, reach)
         watched = watched and self.sandbox.confines(reach)
         seen = witness(self.policy.folders, self.sandbox.env, self.dirs.folder) if watched else None
         return (*(seen.words if seen else ()), *words), seen
 
-    async def _wait_for(self, turn: Turn) -> bool:
+    async def _wait_for(self, lock: FolderLock) -> bool:
         """Whether it had to wait."""
-        if queued := not turn.ready:
+        if queued := not lock.ready:
             self.task.stream.push(StatusEvent(phase="queued", detail="another task can write to this folder"))
-            await turn.wait()
+            await lock.wait()
         return queued
 
     async def _take_slot(self, slots: Slots, until: ExitStack, *, quietly: bool = False) -> None:
         # A task that another one waits for needs none, or neither could end.
-        if not self._turn.nested and not (slot := until.enter_context(slots.take())).done():
+        if not self._lock.nested and not (slot := until.enter_context(slots.take())).done():
             if not quietly:
                 self.task.stream.push(StatusEvent(phase="queued", detail="max_concurrency tasks are running"))
             await asyncio.wrap_future(slot)

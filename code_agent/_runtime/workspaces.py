@@ -9,10 +9,10 @@ from code_agent._runtime.slots import Slots
 from code_agent._runtime.state import TaskState
 from code_agent._runtime.workspace import Workspace
 from code_agent._workspace.changes import Changes
+from code_agent._workspace.folder_lock import FolderLock
 from code_agent._workspace.mirror import Mirror
 from code_agent._workspace.record import ChangeLog
 from code_agent._workspace.reporter import Reporter
-from code_agent._workspace.turns import Turn
 from code_agent._workspace.worktree import Worktree
 from code_agent.errors import ConfigError
 from code_agent.permissions.policy import Policy
@@ -70,18 +70,18 @@ class PrivateCopy(Workspace):
         slot = self._held.enter_context(ExitStack())
         await self._take_slot(slots, slot)
         try:
-            turn = Turn(() if self.mirror.held else [self.mirror.origin], shared=True)
+            lock = FolderLock(() if self.mirror.held else [self.mirror.origin], shared=True)
         except ConfigError:  # the task that writes there is waiting for this one
-            turn = Turn(())
+            lock = FolderLock(())
         try:
-            if not turn.ready:
+            if not lock.ready:
                 slot.close()  # the task ahead may need it
-                await self._wait_for(turn)
+                await self._wait_for(lock)
                 await self._take_slot(slots, slot)
             on_start()
             await self.copy()
         finally:
-            turn.release()
+            lock.release()
 
     async def copy(self) -> None:
         await self._worktree.make()

@@ -10,7 +10,7 @@ from code_agent.permissions.home import Secrets
 TOO_MANY = "the path rules match more files than can be masked; deny their folders instead"
 
 
-class Screen(NamedTuple):
+class HiddenFolder(NamedTuple):
     """A folder that looks empty, but for these paths and links in it."""
 
     folder: Path
@@ -28,7 +28,7 @@ class Confinement:
     unreadable: Sequence[Path] = ()
     secrets: Secrets = field(default_factory=Secrets)
     """What is closed with no rule, for a system that can close a path before it exists."""
-    screens: Sequence[Screen] = ()
+    screens: Sequence[HiddenFolder] = ()
     """The same for one that mounts, together with some of `unreadable`. The outer ones come first."""
     cleaned: Mapping[Path, Path] = field(default_factory=dict)
     """Closed settings, and the copies without credentials that tools are to read."""

@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from code_agent._sandbox import finder, last_resort, watch
-from code_agent._sandbox.repository import Repository
-from code_agent._sandbox.watch import Change, Scope, Watch
+from code_agent._sandbox.repository import SandboxedRepo
+from code_agent._sandbox.watch import SweepAction, Watch, WritableArea
 from code_agent._system.footprints import all_footprints
 from code_agent._system.programs import find_program, state_folder
 from code_agent.permissions import autorun, gitfiles
@@ -37,7 +37,7 @@ class Planting:
         self._watches: dict[str, Watch] = {}
         self._made: set[str] = set()
         self._finder: finder.Finder | None = None
-        self._changes: list[Change] = []
+        self._changes: list[SweepAction] = []
         self._told = 0
         """How many of the changes the model has heard of."""
         self._workspace = ""
@@ -62,13 +62,13 @@ class Planting:
         confined: bool,
         denied: Sequence[Path],
         closed: Sequence[Path],
-        opened: Repository | None,
+        opened: SandboxedRepo | None,
     ) -> list[Path]:
         """What must be read-only for a command that can write to `folders`, and to the repository `opened`.
 
         Rules forbid it to write `denied` and to read `closed`. Only they hold if it is not `confined`.
         """
-        scope = Scope(
+        scope = WritableArea(
             folders=[*map(str, folders)],
             confined=confined,
             opened=[*map(str, opened.folders if opened else ())],
@@ -139,13 +139,13 @@ class Planting:
     def _tell_lifeline(self) -> None:
         self._if_killed.set([each.sweep for each in self._watches.values()])
 
-    def _list(self, changes: Sequence[Change]) -> str:
+    def _list(self, changes: Sequence[SweepAction]) -> str:
         lines = [*dict.fromkeys(map(self._line, sorted(changes, key=lambda each: each.what != "failed")))]
         if len(lines) > _MAX_LINES:
             lines[_MAX_LINES:] = [f"- and {len(lines) - _MAX_LINES} more"]
         return "\n".join(lines)
 
-    def _line(self, change: Change) -> str:
+    def _line(self, change: SweepAction) -> str:
         path, detail = (_printable(each.removeprefix(self._workspace)) for each in change[1:])
         return {
             "disabled": f"- {path} is now {detail}",

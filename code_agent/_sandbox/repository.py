@@ -20,7 +20,7 @@ _SHA256 = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha
 
 
 @dataclass(frozen=True, slots=True)
-class Repository:
+class SandboxedRepo:
     top: Path
     own: Path
     """The folder of its index."""
@@ -41,17 +41,17 @@ class Repository:
         return [folder / name for folder in folders for name in ("config", "config.worktree", "hooks")]
 
 
-def find_repository(workspace: Path) -> Repository | None:
+def find_repository(workspace: Path) -> SandboxedRepo | None:
     for folder in (workspace, *workspace.parents):
         entry = folder / ".git"
         if entry.is_dir():
-            return Repository(folder, entry.resolve(), entry.resolve())
+            return SandboxedRepo(folder, entry.resolve(), entry.resolve())
         with suppress(OSError, ValueError):
             own = (folder / entry.read_text().removeprefix("gitdir:").strip()).resolve()
             shared = own.parent.parent if own.parent.name == "worktrees" else own
             # Only a folder that is a repository counts: the link is the repo's text, and could name any.
             real = (shared / "objects").is_dir() and (own / "HEAD").is_file()
-            return Repository(folder, own, shared) if real else None
+            return SandboxedRepo(folder, own, shared) if real else None
     return None
 
 
@@ -72,7 +72,13 @@ class StandIns:
         self._if_killed = last_resort.LastResort(marks)
 
     def confine(
-        self, call_id: str, plain: Confinement, repository: Repository, gone: Sequence[Path], *, commits: bool
+        self,
+        call_id: str,
+        plain: Confinement,
+        repository: SandboxedRepo,
+        gone: Sequence[Path],
+        *,
+        commits: bool,
     ) -> Confinement:
         """The same confinement, with copies of git's files. Call `leave` when the command has ended."""
         skipped = [*plain.unreadable, *gone]
@@ -112,7 +118,7 @@ class StandIns:
         self._if_killed.set([])
         return trouble
 
-    def _exclude(self, repository: Repository, names: Sequence[bytes]) -> dict[Path, Path]:
+    def _exclude(self, repository: SandboxedRepo, names: Sequence[bytes]) -> dict[Path, Path]:
         """An exclude list that also has these names."""
         file = repository.shared / "info/exclude"
         if not names or not _is_plain(file):
@@ -124,7 +130,7 @@ class StandIns:
             copy.write_bytes(text)
         return {file: self._copies[text]}
 
-    def _copy_index(self, repository: Repository, names: Sequence[bytes]) -> dict[Path, Path]:
+    def _copy_index(self, repository: SandboxedRepo, names: Sequence[bytes]) -> dict[Path, Path]:
         """An index in which these names count as unchanged."""
         file = repository.own / "index"
         if not names or not _is_plain(file):
@@ -140,7 +146,7 @@ class StandIns:
                         self._index = key, {file: copy}
         return self._index[1]
 
-    def mark(self, call_id: str, repository: Repository, paths: Sequence[Path]) -> None:
+    def mark(self, call_id: str, repository: SandboxedRepo, paths: Sequence[Path]) -> None:
         """Have these count as unchanged in the real index, until `leave`."""
         file, names = repository.own / "index", _names(repository, paths)
         if not names or not _is_plain(file) or not _may_track(file, names):
@@ -157,7 +163,7 @@ class StandIns:
                     self._if_killed.set([it.take_off for it in self._marks.values()])
                     each.put_on()
 
-    def _new_marks(self, repository: Repository, index: Path) -> Marks:
+    def _new_marks(self, repository: SandboxedRepo, index: Path) -> Marks:
         """Git gets an empty folder for the repository's settings and hooks, so that it runs nothing."""
         long_names = re.search(
             rb"(?i)objectformat\W+sha256", gitfiles.read(f"{repository.shared}/config") or b""
@@ -186,7 +192,7 @@ def _may_track(index: Path, names: Sequence[bytes]) -> bool:
     return entries[7:8] == b"\4" or b"link\0" in entries or any(name in entries for name in names)
 
 
-def _names(repository: Repository, paths: Sequence[Path]) -> list[bytes]:
+def _names(repository: SandboxedRepo, paths: Sequence[Path]) -> list[bytes]:
     top = os.path.join(os.fsencode(repository.top), b"")
     return [name.removeprefix(top) for name in map(os.fsencode, paths) if name.startswith(top)]
 

@@ -14,10 +14,10 @@ from code_agent import processes
 from code_agent._sandbox import caches, stores
 from code_agent._sandbox.confinement import TOO_MANY, Confinement
 from code_agent._sandbox.finder import Finder
+from code_agent._sandbox.hiding import screens_and_masks
 from code_agent._sandbox.machine import Wrap
 from code_agent._sandbox.planting import Planting
-from code_agent._sandbox.repository import Repository, StandIns, find_repository
-from code_agent._sandbox.screens import screens_and_masks
+from code_agent._sandbox.repository import SandboxedRepo, StandIns, find_repository
 from code_agent.permissions import toolchains
 from code_agent.permissions.autorun import is_installed
 from code_agent.permissions.home import Secrets
@@ -167,7 +167,7 @@ class Sandbox:
         terms = self.terms() if self.confines(reach) else ""
         return " ".join(filter(None, ["The sandbox may have stopped this command.", terms, denials, *hints]))
 
-    def _describe(self, call_id: str, reach: Reach, repository: Repository | None) -> Confinement:
+    def _describe(self, call_id: str, reach: Reach, repository: SandboxedRepo | None) -> Confinement:
         policy, env = self._policy, dict(self._loader)
         writable: list[Path] | None = None
         unreadable: list[Path] = []
@@ -237,7 +237,7 @@ class Sandbox:
             env=env,
         )
 
-    def _secrets(self, whole: Sequence[Path], repository: Repository | None, *, confined: bool) -> Secrets:
+    def _secrets(self, whole: Sequence[Path], repository: SandboxedRepo | None, *, confined: bool) -> Secrets:
         policy = self._policy
         given = {name: self.env[name] for name in self._given if name in self.env}
         secrets = policy.secrets(confined=confined, given=given)
@@ -310,7 +310,7 @@ def _missing_at_login(writable: Iterable[Path]) -> list[Path]:
     return [home / name for name in names if not os.path.lexists(home / name)]
 
 
-def _belongs(repository: Repository, workspace: Path) -> bool:
+def _belongs(repository: SandboxedRepo, workspace: Path) -> bool:
     """Whether it is the workspace's own. A `.git` file is the repo's text, and could name any repository."""
     if any(
         each.name == ".git" and workspace.is_relative_to(each.parent)

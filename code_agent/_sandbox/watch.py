@@ -41,7 +41,7 @@ Kind = Literal["git", "settings", "program", "denied", "way"]
 """The text of the first two is judged. Of a `way`, only the links that lead to it matter."""
 
 
-class Change(NamedTuple):
+class SweepAction(NamedTuple):
     """One thing that a sweep did."""
 
     what: Literal["disabled", "reduced", "denied", "relinked", "failed"]
@@ -51,7 +51,7 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scope:
+class WritableArea:
     """Where a command can write. Every path is absolute, and folders are resolved."""
 
     folders: Sequence[str]
@@ -73,7 +73,7 @@ class Scope:
 class Watch:
     """One command's."""
 
-    def __init__(self, scope: Scope, made: Collection[str], finder: Finder) -> None:
+    def __init__(self, scope: WritableArea, made: Collection[str], finder: Finder) -> None:
         """`made` is what earlier commands of the task made, which stays writable."""
         self._scope = scope
         self._finder = finder
@@ -117,9 +117,9 @@ class Watch:
                 if os.path.islink(file):
                     self._links[file] = os.readlink(file)
 
-    def sweep(self) -> list[Change]:
+    def sweep(self) -> list[SweepAction]:
         """It can be called at any time, and again."""
-        changes: list[Change] = []
+        changes: list[SweepAction] = []
 
         @contextmanager
         def trying(path: str) -> Iterator[None]:
@@ -128,7 +128,7 @@ class Watch:
             except FileNotFoundError:
                 pass
             except OSError as error:
-                changes.append(Change("failed", path, error.strerror or str(error)))
+                changes.append(SweepAction("failed", path, error.strerror or str(error)))
 
         with ExitStack() as modes:
             found = self._walk_everywhere(modes)
@@ -230,7 +230,7 @@ class Watch:
         for tree, _ in self._work_trees(found) - self._trees:
             yield from ((path, "program") for path in pointed_at(self._scope.git, tree))
 
-    def _relink(self, link: str, target: str) -> list[Change]:
+    def _relink(self, link: str, target: str) -> list[SweepAction]:
         if not self._is_open(link) or is_installed(link) or _links(link).get(link) == target:
             return []
         if not _is_folder(folder := os.path.dirname(link)) or _links(folder):
@@ -238,13 +238,13 @@ class Watch:
         moved = self._set_aside(link) if os.path.lexists(link) else ""
         with _opened(folder) as descriptor:
             os.symlink(target, os.path.basename(link), dir_fd=descriptor)
-        return [Change("relinked", link, moved)]
+        return [SweepAction("relinked", link, moved)]
 
-    def _check(self, path: str, kind: Kind) -> Iterator[Change]:
+    def _check(self, path: str, kind: Kind) -> Iterator[SweepAction]:
         what: Literal["denied", "disabled"] = "denied" if kind == "denied" else "disabled"
         for link, target in _links(path).items():
             if self._links.get(link) != target and self._is_open(link):
-                yield Change(what, link, self._set_aside(link))
+                yield SweepAction(what, link, self._set_aside(link))
                 return
         real = os.path.realpath(path)
         if (
@@ -263,7 +263,7 @@ class Watch:
             if kind == "git":
                 yield from self._reduce(file)
             elif kind != "settings" or not self._is_inert(file):
-                yield Change(what, file, self._set_aside(file))
+                yield SweepAction(what, file, self._set_aside(file))
 
     def _is_inert(self, file: str) -> bool:
         """With a second name it could be changed unseen, but package managers link every file."""
@@ -271,7 +271,7 @@ class Watch:
             return False
         return is_installed(file) or os.stat(file).st_nlink == 1
 
-    def _reduce(self, file: str) -> Iterator[Change]:
+    def _reduce(self, file: str) -> Iterator[SweepAction]:
         text, part = read(file), None
         if text is not None and _name(file) == ".git":
             target = os.path.realpath(folder_of(os.path.dirname(file)))
@@ -288,7 +288,7 @@ class Watch:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                 with open(os.open(os.path.basename(file), flags, 0o644, dir_fd=folder), "wb") as new:
                     new.write(part)
-        yield Change("disabled" if part is None else "reduced", file, moved)
+        yield SweepAction("disabled" if part is None else "reduced", file, moved)
 
     def _set_aside(self, path: str) -> str:
         """Give it a name that nothing acts on. It may be a person's, so it is never deleted."""

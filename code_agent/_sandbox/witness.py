@@ -25,7 +25,7 @@ _SET_ASIDE = re.compile(rf"(\.\d+)?{re.escape(DISABLED)}(?=/|$)")
 _START = b"=\0"
 
 
-class Witness:
+class WriteLog:
     """One command's. Its methods block."""
 
     def __init__(self, python: Sequence[str], folder: Path) -> None:
@@ -86,11 +86,11 @@ def _linked(path: str) -> tuple[int, int] | None:
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) and status.st_nlink > 1 else None
 
 
-def witness(writable: Sequence[Path], env: Mapping[str, str], folder: Path) -> Witness | None:
+def witness(writable: Sequence[Path], env: Mapping[str, str], folder: Path) -> WriteLog | None:
     """For a command in bubblewrap's sandbox. None where there can be none. `folder` is out of its reach."""
     python = landlock.launcher(writable)[:-1]
     return (
-        Witness(python, folder) if python and _works() and env.keys().isdisjoint(landlock.STEERING) else None
+        WriteLog(python, folder) if python and _works() and env.keys().isdisjoint(landlock.STEERING) else None
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from code_agent._system.worker import Worker
+from code_agent._system.serial_thread import SerialThread
 from code_agent.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def _file(path: Path, module: str) -> "_File":
 
 class _File:
     def __init__(self, path: Path, module: str) -> None:
-        self.worker = Worker(_LINGER_S, self.close)
+        self.worker = SerialThread(_LINGER_S, self.close)
         self.busy = threading.RLock()
         self._path, self._module = path, module
         self._database: Database | None = None

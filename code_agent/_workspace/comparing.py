@@ -19,7 +19,7 @@ _DIFF = ("diff-tree", "-r", "-p", "-l200", "--full-index", "--no-ext-diff", "--n
 
 
 @dataclass(frozen=True, slots=True)
-class Secrets:
+class SecretFilter:
     """What no patch or diff may show."""
 
     denied: Callable[[bytes], bool]
@@ -28,7 +28,7 @@ class Secrets:
 
 
 def compare(
-    git: Git, objects: Objects, old: Versions, new: Versions, secrets: Secrets, *options: str
+    git: Git, objects: Objects, old: Versions, new: Versions, secrets: SecretFilter, *options: str
 ) -> Changes:
     changed = [path for path, entry in new.items() if not same_content(entry, old[path])]
     # `git apply` can fail on a rename whose file or symlink trades places with a folder.

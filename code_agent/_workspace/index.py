@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from code_agent._workspace import sizes
 from code_agent._workspace.disk import SYMLINK, Disk, display, mode_of
 from code_agent._workspace.git import join, split
-from code_agent._workspace.objects import Entry, Objects, pack
+from code_agent._workspace.objects import FileVersion, Objects, pack
 from code_agent._workspace.survey import Survey
 from code_agent.errors import TaskError
 
@@ -26,7 +26,7 @@ class Index:
     def __init__(self, survey: Survey) -> None:
         self._git, self._lender = survey.git, survey.repository.objects
         self._sizes: dict[str, int] = {}
-        self.unread: dict[bytes, Entry] = {}
+        self.unread: dict[bytes, FileVersion] = {}
         """The files that are too large to be in it."""
         stale = sorted({*survey.others, *self._misleading(survey.filtered)} - {b""})
         # Last to first, as each removal moves the entries after it.
@@ -77,7 +77,7 @@ class Index:
                     if mode_of(status) != SYMLINK and not os.access(disk.root + path, os.R_OK):
                         ignored.add(path)
                     elif status.st_size > sizes.MAX_FILE_BYTES:
-                        self.unread[path] = Entry.unread(pack(status))
+                        self.unread[path] = FileVersion.unread(pack(status))
                     else:
                         weights[path] = status.st_size
             except PermissionError:
@@ -96,16 +96,16 @@ class Index:
         """Whether update-index puts all its "big" files in one pack, and not each in its own."""
         return [int(number) for number in re.findall(rb"\d+", self._git.run("version"))] >= [2, 39]
 
-    def entries(self, paths: Collection[bytes]) -> dict[bytes, Entry]:
+    def entries(self, paths: Collection[bytes]) -> dict[bytes, FileVersion]:
         """The starting version of those of `paths` that had one."""
         records = (record.split(b"\t", 1) for record in split(self._git.run("ls-files", "-sz", "--", *paths)))
         return {path: _entry(*fields.split()[:2]) for fields, path in records if path in paths}
 
     @contextmanager
-    def touched(self) -> Iterator[Callable[[], dict[bytes, Entry]]]:
+    def touched(self) -> Iterator[Callable[[], dict[bytes, FileVersion]]]:
         """Start a search. The function waits for the starting version of each file that may have changed."""
 
-        def found() -> dict[bytes, Entry]:
+        def found() -> dict[bytes, FileVersion]:
             records = split(wait()[0])
             return {
                 path: _entry(*fields[1:].split()[0:3:2])
@@ -115,7 +115,7 @@ class Index:
         with self._git.spawn("diff-files", "-z", "--relative", "--ignore-submodules=dirty", ".") as wait:
             yield found
 
-    def keep(self, entries: dict[bytes, Entry], objects: Objects) -> None:
+    def keep(self, entries: dict[bytes, FileVersion], objects: Objects) -> None:
         """Copy borrowed blobs into the snapshot, before a `git gc` of the user's can prune them."""
         batch: dict[str, bytes] = {}
         room = _KEPT_AT_ONCE
@@ -145,5 +145,5 @@ class Index:
             position = start + int(size) + 1
 
 
-def _entry(mode: bytes, oid: bytes) -> Entry:
-    return Entry(mode, oid.decode())
+def _entry(mode: bytes, oid: bytes) -> FileVersion:
+    return FileVersion(mode, oid.decode())

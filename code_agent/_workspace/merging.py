@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 from itertools import takewhile
 
 from code_agent._workspace.disk import SYMLINK
-from code_agent._workspace.objects import Entry, Status, same_content
+from code_agent._workspace.objects import FileVersion, Status, same_content
 
 _MAX_LINES = 20_000
 """Between the first and the last changed line. Matching them can take quadratic time."""
@@ -14,12 +14,12 @@ _Edit = tuple[int, int, list[bytes]]
 
 
 def without(
-    before: Entry | None,
-    after: Entry | None,
-    later: Entry | None,
+    before: FileVersion | None,
+    after: FileVersion | None,
+    later: FileVersion | None,
     read: Callable[[str], bytes],
     add: Callable[[bytes], str],
-) -> tuple[Entry | None, bool]:
+) -> tuple[FileVersion | None, bool]:
     """`later` less the task's step from `before` to `after`, and whether all of that step could come out.
 
     What both changed stays as `later` has it. `read` and `add` turn an id into content and back.
@@ -43,7 +43,7 @@ def without(
     if status and before.status and after.status and later.status:
         old, then, now = (Status.unpack(entry.status) for entry in (before, after, later))
         status = Status.unpack(status)._replace(mode=old.mode if now.mode == then.mode else now.mode).pack()
-    return Entry(before.mode if later.mode == after.mode else later.mode, oid, status), whole
+    return FileVersion(before.mode if later.mode == after.mode else later.mode, oid, status), whole
 
 
 def _merge(before: bytes, after: bytes, later: bytes) -> tuple[bytes, bool]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from code_agent._workspace.changes import Changes
 from code_agent._workspace.disk import SYMLINK
 from code_agent._workspace.objects import algorithm_of, object_id
-from code_agent._workspace.patch import Section, describe, sections
+from code_agent._workspace.patch import FilePatch, describe, sections
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Mirror:
     root: Path
     origin: Path
     held: bool = False
-    """Whether the origin is the workspace of a task that waits for this copy, so that no turn is needed."""
+    """Whether the origin is the workspace of a task that waits for this copy, so that no lock is needed."""
     outer: "Mirror | None" = None
     """The copy that the origin is, if it is one."""
 
@@ -52,7 +52,7 @@ class Mirror:
         shown = {file.path: file for file in describe(moved.public, lambda _: False)}
         return replace(moved, files=[shown.get(file.path, file) for file in changes.files])
 
-    def _relinked(self, part: Section) -> bytes:
+    def _relinked(self, part: FilePatch) -> bytes:
         whole = bytes(part.whole)
         if SYMLINK not in (part.old_mode, part.new_mode):
             return whole

@@ -42,7 +42,7 @@ def pack(it: os.stat_result) -> bytes:
     return _STATUS.pack(it.st_mode, it.st_ino, it.st_size, modified, it.st_ctime_ns, it.st_uid, it.st_gid)
 
 
-class Entry(NamedTuple):
+class FileVersion(NamedTuple):
     """One version of a file or a folder."""
 
     mode: bytes
@@ -52,14 +52,14 @@ class Entry(NamedTuple):
     """A packed `Status`, where that is known."""
 
     @classmethod
-    def unread(cls, packed: bytes) -> "Entry":
+    def unread(cls, packed: bytes) -> "FileVersion":
         status = Status.unpack(packed)
         return cls(git_mode(status.mode), f"?{status.inode} {status.size} {status.modified}", packed)
 
     @property
     def identity(self) -> str | None:
         """What a file keeps when it is renamed."""
-        return Entry.unread(self.status).oid if self.status else None
+        return FileVersion.unread(self.status).oid if self.status else None
 
     @property
     def permissions(self) -> int | None:
@@ -70,15 +70,15 @@ class Entry(NamedTuple):
         return not self.oid.startswith("?")
 
 
-Versions = dict[bytes, Entry | None]
+Versions = dict[bytes, FileVersion | None]
 
 
-def same_content(one: Entry | None, other: Entry | None) -> bool:
+def same_content(one: FileVersion | None, other: FileVersion | None) -> bool:
     """As git sees it."""
     return one[:2] == other[:2] if one and other else one is other
 
 
-def same_file(one: Entry, other: Entry) -> bool:
+def same_file(one: FileVersion, other: FileVersion) -> bool:
     """Whether one is the other, perhaps under another name or with other permissions."""
     same = one.identity is not None and one.identity == other.identity
     return same and (one.oid == other.oid or not (one.is_read and other.is_read))
@@ -101,7 +101,7 @@ class Objects:
     def __contains__(self, oid: str) -> bool:
         return os.path.exists(self._path(oid))
 
-    def size_of(self, *versions: Entry | None) -> int | None:
+    def size_of(self, *versions: FileVersion | None) -> int | None:
         """That of the largest, roughly, as nothing is compressed. None if one was never read."""
         present = [entry for entry in versions if entry]
         if all(entry.is_read for entry in present):
@@ -138,19 +138,19 @@ class Objects:
     def remove(self, oid: str) -> None:
         os.unlink(self._path(oid))
 
-    def add_tree(self, files: Mapping[bytes, Entry | None]) -> str:
+    def add_tree(self, files: Mapping[bytes, FileVersion | None]) -> str:
         # Keyed as git sorts a tree: a folder's name ends in a slash.
-        rows: defaultdict[bytes, dict[bytes, Entry]] = defaultdict(dict)
+        rows: defaultdict[bytes, dict[bytes, FileVersion]] = defaultdict(dict)
         for path, entry in files.items():
             if entry:
                 folder, _, name = path.rpartition(b"/")
                 rows[folder][name] = entry
         for folder in sorted({parent for path in rows for parent in parents(path + b"/")}, reverse=True):
             parent, _, name = folder.rpartition(b"/")
-            rows[parent][name + b"/"] = Entry(FOLDER, self._add_rows(rows[folder]))
+            rows[parent][name + b"/"] = FileVersion(FOLDER, self._add_rows(rows[folder]))
         return self._add_rows(rows[b""])
 
-    def _add_rows(self, rows: Mapping[bytes, Entry]) -> str:
+    def _add_rows(self, rows: Mapping[bytes, FileVersion]) -> str:
         content = b"".join(
             b"%s %s\0%s" % (rows[name].mode, name.rstrip(b"/"), bytes.fromhex(rows[name].oid))
             for name in sorted(rows)

@@ -29,7 +29,7 @@ _QUOTED = re.compile(rb'"(?:[^"\\]|\\(?:[abtnvfr"\\]|[0-3][0-7]{2}))*"')
 
 
 @dataclass(slots=True, frozen=True)
-class Section:
+class FilePatch:
     """One file's part of a patch. A file that became a symlink has two: a deletion, then an addition."""
 
     old_path: bytes | None
@@ -56,7 +56,7 @@ class Section:
         return memoryview(self._patch)[self._start : self._end]
 
 
-def sections(patch: bytes) -> Iterator[Section]:
+def sections(patch: bytes) -> Iterator[FilePatch]:
     """Raises ValueError for anything but a git patch."""
     for start, end in pairwise([0, *_lines_with(_START, patch), len(patch)]):
         if (match := _HEADER.match(patch, start, end)) is None:
@@ -67,7 +67,7 @@ def sections(patch: bytes) -> Iterator[Section]:
             old = new = _unquote(match["names"][: len(match["names"]) // 2])[2:]
         if not (old and new) or b"\0" in old + new:
             raise ValueError("a `diff --git` line names no file")
-        yield Section(
+        yield FilePatch(
             old_path=None if match["added"] else old,
             new_path=None if match["deleted"] else new,
             new_mode=match["added"] or match["changed_mode"] or match["mode"],
@@ -82,7 +82,7 @@ def sections(patch: bytes) -> Iterator[Section]:
         )
 
 
-def check(part: Section) -> None:
+def check(part: FilePatch) -> None:
     """Raises ValueError for the damage that `git apply` would pass over, and so apply a part of the patch."""
     start, modes = bytes(part.body[:16]), {part.old_mode, part.new_mode} - {None}
     ends = len(part.whole) - len(part.body) - 1
@@ -109,7 +109,7 @@ def check(part: Section) -> None:
         raise ValueError(f"its part for {display(part.new_path or part.old_path or b'')} is damaged")
 
 
-def _holds_the_file(part: Section) -> bool:
+def _holds_the_file(part: FilePatch) -> bool:
     """Whether the one hunk of an added or deleted text is all of it. Git is not asked to remove a file."""
     sign, oid = (b"\n-", part.old_oid) if part.old_path else (b"\n+", part.new_oid)
     lines = b"\n" + bytes(part.body).split(b"\n", 3)[-1].removesuffix(b"\n\\ No newline at end of file\n")
@@ -171,7 +171,7 @@ def describe(patch: bytes, is_secret: Callable[[bytes], bool]) -> list[FileChang
     return files
 
 
-def _describe(section: Section) -> FileChange:
+def _describe(section: FilePatch) -> FileChange:
     old, new = (display(path) if path else None for path in (section.old_path, section.new_path))
     change: ChangeKind = (
         "modified" if old == new else "renamed" if old and new else "added" if new else "deleted"

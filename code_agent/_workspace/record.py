@@ -8,7 +8,7 @@
     FOLDER/sessions/SESSION                 the keys of the workspaces in which a session has records
 
 Each change of state renames a record, which needs no room on the disk, and gives it the next ORDER. So no
-clock decides which task is the latest. Whoever writes holds the workspace's turn.
+clock decides which task is the latest. Whoever writes holds the workspace's lock.
 """
 
 import hashlib
@@ -23,7 +23,15 @@ from typing import Any, Literal, NamedTuple
 from code_agent._workspace import sizes
 from code_agent._workspace.changes import Changes
 from code_agent._workspace.disk import FOLDER, Disk, display, mode_of, parents
-from code_agent._workspace.objects import Entry, Objects, Status, Versions, algorithm_of, pack, same_file
+from code_agent._workspace.objects import (
+    FileVersion,
+    Objects,
+    Status,
+    Versions,
+    algorithm_of,
+    pack,
+    same_file,
+)
 from code_agent._workspace.tree import is_repository
 from code_agent.errors import ConfigError
 
@@ -36,8 +44,8 @@ State = Literal["done", "undone", "unknown", "backend", "waiting"]
 class Change(NamedTuple):
     """What a task did to one file, or to a folder, whose path ends in a slash."""
 
-    before: Entry | None
-    after: Entry | None
+    before: FileVersion | None
+    after: FileVersion | None
     ignored: bool
 
 
@@ -210,10 +218,10 @@ class Record:
     def objects(self, oid: str | None = None) -> Objects:
         return Objects(self.path / "objects", algorithm_of(oid))
 
-    def large(self, entry: Entry) -> Path:
+    def large(self, entry: FileVersion) -> Path:
         return self.path / "large" / key(entry.oid)
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: FileVersion) -> bool:
         return entry.oid in self.objects() if entry.is_read else os.path.lexists(self.large(entry))
 
     def take_versions(self, root: Path, files: Iterable[bytes]) -> Versions:
@@ -222,14 +230,14 @@ class Record:
         for path in files:
             status = disk.file(path)
             if status is None or status.st_size > sizes.MAX_FILE_BYTES:
-                versions[path] = status and Entry.unread(pack(status))
+                versions[path] = status and FileVersion.unread(pack(status))
             else:
-                versions[path] = Entry(
+                versions[path] = FileVersion(
                     mode_of(status), self.objects().add(disk.read(path, status)), pack(status)
                 )
             for folder in parents(path):
                 status = disk.lstat(folder) if disk.is_folder(folder) else None
-                versions[folder + b"/"] = status and Entry(FOLDER, "", pack(status))
+                versions[folder + b"/"] = status and FileVersion(FOLDER, "", pack(status))
         return versions
 
 
@@ -247,7 +255,7 @@ def key(name: str | Path) -> str:
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
 
 
-def _id(entry: Entry | None) -> str | None:
+def _id(entry: FileVersion | None) -> str | None:
     return entry and entry.oid
 
 
@@ -271,14 +279,14 @@ def _whole(lines: Iterable[bytes]) -> Iterator[Any]:
 
 
 def _to_json(change: Change) -> list[Any]:
-    def entry(it: Entry | None) -> list[Any] | None:
+    def entry(it: FileVersion | None) -> list[Any] | None:
         return it and [it.mode.decode(), it.oid, Status.unpack(it.status) if it.status else None]
 
     return [entry(change.before), entry(change.after), change.ignored]
 
 
 def _from_json(row: list[Any]) -> Change:
-    def entry(it: list[Any] | None) -> Entry | None:
-        return Entry(it[0].encode(), it[1], Status(*it[2]).pack() if it[2] else b"") if it else None
+    def entry(it: list[Any] | None) -> FileVersion | None:
+        return FileVersion(it[0].encode(), it[1], Status(*it[2]).pack() if it[2] else b"") if it else None
 
     return Change(entry(row[0]), entry(row[1]), row[2])

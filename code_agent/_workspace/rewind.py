@@ -1,4 +1,4 @@
-"""Takes a recorded change out of its folder, or puts it back. It blocks, and the caller holds the turn."""
+"""Takes a recorded change out of its folder, or puts it back. It blocks, and the caller holds the lock."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from code_agent import processes
 from code_agent._workspace import sizes
 from code_agent._workspace.disk import EXECUTABLE, SYMLINK, Disk, display, mode_of, parents
 from code_agent._workspace.merging import without
-from code_agent._workspace.objects import Entry, Status, algorithm_of, object_id, pack
+from code_agent._workspace.objects import FileVersion, Status, algorithm_of, object_id, pack
 from code_agent._workspace.record import Change, Content, Record, lost, moved
 from code_agent._workspace.swap import swap
 from code_agent._workspace.tree import is_repository
@@ -102,7 +102,7 @@ class _Plan:
         if status.st_size > sizes.MAX_FILE_BYTES or not self._record.holds(change.before):
             return False
         objects = self._record.objects(change.after.oid)
-        now = Entry(mode_of(status), objects.add(self._disk.read(path, status)), pack(status))
+        now = FileVersion(mode_of(status), objects.add(self._disk.read(path, status)), pack(status))
         before, whole = without(change.before, change.after, now, objects.read, objects.add)
         if whole:
             self._merged[path] = self.files[path] = Change(before, now, change.ignored)
@@ -147,7 +147,7 @@ class _Plan:
             inside, index = set(self._walk(folder)), folder + b"index"
             if index in self.left and inside - self._leaving() == {index} and (status := self._status(index)):
                 self.left.remove(index)
-                now = Entry.unread(pack(status))
+                now = FileVersion.unread(pack(status))
                 self._merged[index] = self.files[index] = Change(None, now, ignored=True)
             if inside - self._leaving():
                 for path in [path for path in self.files if path.startswith(folder)]:
@@ -174,7 +174,7 @@ class _Plan:
         folder = os.path.dirname(self._disk.root + path)
         return os.access(folder, os.W_OK) or os.stat(folder).st_uid == os.geteuid()
 
-    def _holds(self, path: bytes, entry: Entry | None) -> bool:
+    def _holds(self, path: bytes, entry: FileVersion | None) -> bool:
         status = self._seen[path]
         if not (status and entry):
             return not (status or entry)
@@ -263,7 +263,7 @@ class _Plan:
                 os.utime(draft, ns=(Status.unpack(entry.status).modified,) * 2)
         self._dress(draft, entry, path)
 
-    def _dress(self, target: bytes, entry: Entry | None, present: bytes) -> None:
+    def _dress(self, target: bytes, entry: FileVersion | None, present: bytes) -> None:
         """Set the owner and permissions: those of the file `present`, unless the task changed them."""
         now, after = self._seen.get(present), self.files[present].after if present in self.files else None
         if not (entry and entry.status):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 
-class Witness(Protocol):
+class SeenWrites(Protocol):
     """Knows which paths a command has tried to change."""
 
     def written(self) -> Iterator[Path]: ...
@@ -20,7 +20,7 @@ class Scope:
 
     paths: Sequence[Path] | None = None
     """A file tool's targets. None stands for wherever the witness says or, with none, for anywhere."""
-    witness: Witness | None = None
+    witness: SeenWrites | None = None
 
     def covering(self) -> Callable[[str], bool]:
         if self.paths is not None:

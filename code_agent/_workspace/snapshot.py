@@ -11,14 +11,14 @@ from code_agent._workspace.disk import FOLDER, TICK_NS, Disk, mode_of, parents
 from code_agent._workspace.git import Processes
 from code_agent._workspace.ignored import Allowance, IgnoreRules, is_patchable
 from code_agent._workspace.index import Index
-from code_agent._workspace.objects import Entry, Objects, Status, Versions, pack
+from code_agent._workspace.objects import FileVersion, Objects, Status, Versions, pack
 from code_agent._workspace.survey import survey
 from code_agent._workspace.tree import Earlier, Tree, is_repository
 
 # Up to here, copying every file is quicker than starting the processes that an index needs.
 SMALL_FILES, SMALL_BYTES = 300, 8 << 20
 
-Pairs = dict[bytes, tuple[Entry | None, Entry | None]]
+Pairs = dict[bytes, tuple[FileVersion | None, FileVersion | None]]
 """For each path, its version at the look before and now."""
 
 
@@ -45,7 +45,7 @@ class Snapshot:
         self._polled: set[bytes] = set()
         """Ignored files that are not followed, but few enough for a look at each."""
         self._new_folders: set[bytes] = set()
-        self._settled: dict[bytes, Entry] = {}
+        self._settled: dict[bytes, FileVersion] = {}
         self._allowance, self._blind = Allowance(empty=not copies), False
         ours = {os.fsencode(each.relative_to(root)) for each in (storage, *private) if root in each.parents}
         self._ours = tuple(path + b"/" for path in ours)
@@ -99,7 +99,7 @@ class Snapshot:
                 with suppress(PermissionError):
                     status = disk.lstat(folder) if disk.is_folder(folder) else None
                     self._known.setdefault(folder + b"/", self._listed(folder + b"/"))
-                    now[folder + b"/"] = status and Entry(FOLDER, "", pack(status))
+                    now[folder + b"/"] = status and FileVersion(FOLDER, "", pack(status))
         return self._advance(now)
 
     def look(self, written: Iterable[bytes] | None = ()) -> Pairs:
@@ -152,15 +152,15 @@ class Snapshot:
         self._followed.update(versions)
         return versions
 
-    def _listed(self, path: bytes) -> Entry | None:
+    def _listed(self, path: bytes) -> FileVersion | None:
         return self._version(path, self._tree.statuses.get(path))
 
-    def _version(self, path: bytes, status: bytes | None) -> Entry | None:
+    def _version(self, path: bytes, status: bytes | None) -> FileVersion | None:
         if status is None or not path.endswith(b"/"):
-            return Entry.unread(status) if status else None
+            return FileVersion.unread(status) if status else None
         if is_repository(path):
-            return Entry(FOLDER, "?", status)
-        return Entry(
+            return FileVersion(FOLDER, "?", status)
+        return FileVersion(
             FOLDER, f"?{Status.unpack(status).modified}" if path in self._tree.closed else "", status
         )
 
@@ -183,12 +183,12 @@ class Snapshot:
                 size += status.st_size if (status := disk.file(path)) else 0
         return size <= SMALL_BYTES
 
-    def _follow(self, versions: Versions | dict[bytes, Entry]) -> None:
+    def _follow(self, versions: Versions | dict[bytes, FileVersion]) -> None:
         self._known.update(versions)
         self._followed.update(versions)
         self._patchable.update(versions)
 
-    def _follow_indexed(self, index: Index, entries: dict[bytes, Entry]) -> None:
+    def _follow_indexed(self, index: Index, entries: dict[bytes, FileVersion]) -> None:
         new = {
             path: entry._replace(status=self._first.get(path, b""))
             for path, entry in entries.items()
@@ -216,7 +216,7 @@ class Snapshot:
                 if status.st_size > min(
                     room, sizes.MAX_IGNORED_FILE_BYTES if ignored else sizes.MAX_FILE_BYTES
                 ):
-                    versions[path] = self._settled[path] = Entry.unread(packed)
+                    versions[path] = self._settled[path] = FileVersion.unread(packed)
                     continue
                 room -= status.st_size
                 content = disk.read(path, status)
@@ -226,7 +226,7 @@ class Snapshot:
             except PermissionError:
                 self.unreadable.add(path)
                 continue
-            versions[path] = entry = Entry(mode_of(status), self.objects.add(content), packed)
+            versions[path] = entry = FileVersion(mode_of(status), self.objects.add(content), packed)
             if status.st_ctime_ns < settled:
                 self._settled[path] = entry
         return versions

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from code_agent._workspace.changes import Changes
 from code_agent._workspace.git import Processes, Stopped
-from code_agent._workspace.ledger import Ledger
+from code_agent._workspace.own_changes import OwnChanges
 from code_agent._workspace.record import Record
 from code_agent._workspace.scopes import Scopes
 from code_agent._workspace.snapshot import Snapshot
@@ -43,7 +43,7 @@ class Tracker:
         self._unreadable, self.keys = unreadable, keys
         self._processes = Processes()
         self._thread = ThreadPoolExecutor(1, "code-agent-diff")
-        self._ledger: Ledger | None = None
+        self._ledger: OwnChanges | None = None
         self._delete: Callable[[], object] = lambda: None
         self._closing: Future[None] | None = None
         self.patches: list[bytes] | None = None
@@ -114,10 +114,10 @@ class Tracker:
         self._processes.background = True
         root = self._root.resolve()
         snapshot = Snapshot(self._processes, root, folder, self._private, copies=bool(self._record))
-        self._ledger = Ledger(root, snapshot, self._unreadable, self.keys, self._record)
+        self._ledger = OwnChanges(root, snapshot, self._unreadable, self.keys, self._record)
         self._processes.background = False
 
-    def _started(self) -> Ledger:
+    def _started(self) -> OwnChanges:
         self._processes.check()
         if self._ledger is None:
             raise TaskError("internal", f"Cannot diff {self._root}: no baseline was taken.")

@@ -1,4 +1,4 @@
-"""Takes a patch back out of a folder, or puts one in: all of it, or none. The caller holds its turn."""
+"""Takes a patch back out of a folder, or puts one in: all of it, or none. The caller holds its lock."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from code_agent import processes
 from code_agent._workspace.disk import SYMLINK, Disk, display, listed, mode_of, parents
 from code_agent._workspace.git import Git, Processes
 from code_agent._workspace.objects import algorithm_of, object_id
-from code_agent._workspace.patch import Section, check, sections
+from code_agent._workspace.patch import FilePatch, check, sections
 from code_agent._workspace.shortfall import require_whole
 from code_agent._workspace.swap import prune, swap
 from code_agent.errors import ConfigError, ConflictError, TaskError
@@ -47,7 +47,7 @@ def checked_names(patch: bytes, verb: Verb) -> list[bytes]:
     return [*{path: None for part in parts for path in (part.old_path, part.new_path) if path}]
 
 
-def _checked(patch: bytes, verb: Verb) -> list[Section]:
+def _checked(patch: bytes, verb: Verb) -> list[FilePatch]:
     try:
         parts = list(sections(patch))
         require_whole(patch, verb)
@@ -90,7 +90,7 @@ def _rewind(root: Path, patch: bytes, verb: Verb) -> None:
         prune(Disk(root), current)
 
 
-def _draft(git: Git, parts: Sequence[Section], verb: Verb) -> None:
+def _draft(git: Git, parts: Sequence[FilePatch], verb: Verb) -> None:
     """Rewind the copies, and see that each is then as its section says."""
     if not (rewound := [part for part in parts if part.old_path]):  # An added file has only to be removed.
         return
@@ -110,7 +110,7 @@ def _draft(git: Git, parts: Sequence[Section], verb: Verb) -> None:
             raise ConfigError(f"Cannot {verb} this patch: its part for {display(part.new_path)} is damaged.")
 
 
-def _swapped(part: Section) -> Section:
+def _swapped(part: FilePatch) -> FilePatch:
     return replace(
         part,
         old_path=part.new_path,
@@ -124,7 +124,7 @@ def _swapped(part: Section) -> Section:
 
 def _check(
     disk: Disk,
-    parts: Sequence[Section],
+    parts: Sequence[FilePatch],
     algorithm: str,
     current: set[bytes],
     restored: set[bytes],
@@ -141,7 +141,7 @@ def conflict(paths: Collection[bytes], done: str) -> ConflictError:
     return ConflictError(message, files=[*map(display, sorted(paths))])
 
 
-def _was_edited(disk: Disk, part: Section, algorithm: str) -> bool:
+def _was_edited(disk: Disk, part: FilePatch, algorithm: str) -> bool:
     assert part.new_path
     status = disk.file(part.new_path)
     if status is None or part.new_mode not in (None, mode_of(status)):

@@ -67,7 +67,7 @@ class Mounts(Routes):
 
     @property
     def claimed(self) -> list[Path]:
-        """What a task that writes takes its turn on."""
+        """The folders that a task which can write must lock."""
         return [*map(place_of, self.virtual.values())]
 
     def on_host(self, path: str | Path) -> bool:

@@ -27,7 +27,7 @@ MODES: dict[Kind, bytes] = {"file": FILE, "executable": EXECUTABLE, "link": SYML
 _Files = dict[str, tuple[bytes, Kind]]
 
 
-class Restore:
+class BackendRestore:
     """The undo is tried on copies in a private folder, which finds any conflict, and then carried over."""
 
     def __init__(
@@ -45,7 +45,10 @@ class Restore:
         self.claimed = [*mounts.claimed, *[mounts.workspace] * mounts.local] if mounts else []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Restore, (None, {})  # with none at all, the patch would be taken out of the host's folder
+        return BackendRestore, (
+            None,
+            {},
+        )  # with none at all, the patch would be taken out of the host's folder
 
     def for_session(self, repo: Path, patch: bytes) -> tuple[bytes, Path]:
         """The whole change, and the folder whose undo comes upon it, which is none with no host disk."""

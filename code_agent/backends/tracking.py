@@ -13,24 +13,24 @@ from typing import BinaryIO, TypeVar
 
 from code_agent._workspace import sizes
 from code_agent._workspace.changes import Changes
-from code_agent._workspace.comparing import Secrets, compare
+from code_agent._workspace.comparing import SecretFilter, compare
 from code_agent._workspace.git import Git, Processes, Stopped
 from code_agent._workspace.merging import without
-from code_agent._workspace.objects import Entry, Objects, object_id
+from code_agent._workspace.objects import FileVersion, Objects, object_id
 from code_agent._workspace.scopes import Scopes
 from code_agent._workspace.tracker import Tracker
 from code_agent.backends.composite import store_of, within
 from code_agent.backends.ignoring import Ignored
 from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import FileInfo, Kind
-from code_agent.backends.restoring import MODES, Restore
+from code_agent.backends.restoring import MODES, BackendRestore
 from code_agent.errors import TaskError
 from code_agent.events import FileChange
 from code_agent.permissions.calls import SHELL
 from code_agent.permissions.policy import Policy
 
 T = TypeVar("T")
-_Versions = dict[str, Entry | None]
+_Versions = dict[str, FileVersion | None]
 
 
 class BackendTracker:
@@ -59,7 +59,7 @@ class BackendTracker:
         self._processes, self._lock = Processes(), threading.Lock()
         self._start: _Versions = {}
         self._reported: _Versions = {}
-        self._seen: dict[str, tuple[str, Entry]] = {}
+        self._seen: dict[str, tuple[str, FileVersion]] = {}
         self._ignored: dict[str, Ignored] = {}
         self._existed: dict[str, str] = {}
         """The version of each file at the start, ignored or not."""
@@ -100,7 +100,7 @@ class BackendTracker:
             [file for part in parts.values() for file in part.files],
             parts.get(self._mounts.top, host),
         )
-        restore = Restore(
+        restore = BackendRestore(
             self._mounts,
             {base: part.patch for base, part in parts.items()},
             b"".join(part.public for part in parts.values()),
@@ -131,11 +131,11 @@ class BackendTracker:
         """Every content seen, in one file: a git object for each would take long to make and to delete."""
         return open(self._git.top / "log", "a+b")
 
-    def _keep(self, kind: Kind, data: bytes) -> Entry:
+    def _keep(self, kind: Kind, data: bytes) -> FileVersion:
         if (oid := object_id(self._git.algorithm, data)) not in self._places:
             self._places[oid] = self._log.seek(0, os.SEEK_END), len(data)
             self._log.write(data)
-        return Entry(MODES[kind], oid)
+        return FileVersion(MODES[kind], oid)
 
     def _discard(self) -> None:
         with self._lock:
@@ -202,7 +202,7 @@ class BackendTracker:
         self._reported |= now
         return [file for part in parts.values() for file in part.files]
 
-    def _take_out(self, path: str, theirs: Entry | None) -> None:
+    def _take_out(self, path: str, theirs: FileVersion | None) -> None:
         """Leave somebody else's edit out of the change."""
         versions = self._start[path], self._reported[path], theirs
         self._start[path], whole = without(
@@ -263,7 +263,9 @@ class BackendTracker:
             elif info.version and (seen := self._seen.get(info.path)) and seen[0] == info.version:
                 versions[info.path] = seen[1]
             elif info.size > sizes.MAX_FILE_BYTES:
-                versions[info.path] = Entry(MODES[info.kind], f"?{info.size} {info.version}")  # never read
+                versions[info.path] = FileVersion(
+                    MODES[info.kind], f"?{info.size} {info.version}"
+                )  # never read
             else:
                 stale.append(info)
         for info, data in self._mounts.contents(stale):
@@ -286,7 +288,12 @@ class BackendTracker:
             before, after = ({name: side[path] for name, path in paths.items()} for side in (old, new))
             secret = {name for name, path in paths.items() if self._unreadable(Path(path))}
             part = compare(
-                self._git, self._objects, before, after, Secrets(secret.__contains__, self._keys), *options
+                self._git,
+                self._objects,
+                before,
+                after,
+                SecretFilter(secret.__contains__, self._keys),
+                *options,
             )
             parts[base] = part if base == top else replace(part, files=[*map(_absolute, part.files)])
         return parts

@@ -194,7 +194,7 @@ class Policy:
 
     @property
     def claimed(self) -> Sequence[Path]:
-        """What a task that can write takes its turn on."""
+        """The folders that a task which can write must lock."""
         return self.folders
 
     def runs_here(self, arguments: Mapping[str, Any]) -> bool:
@@ -420,7 +420,7 @@ def _has_bare(rules: Sequence[Rule], tool: str) -> bool:
     return any(rule.bare and rule.covers(tool) for rule in rules)
 
 
-def _every_part(rules: Sequence[Rule], line: shell.Line) -> bool:
+def _every_part(rules: Sequence[Rule], line: shell.CommandLine) -> bool:
     patterns = [rule.command for rule in rules if rule.command]
     matched = (any(pattern.matches(words) for pattern in patterns) for words in line.commands)
     return line.plain and bool(line.commands) and all(matched)
@@ -430,7 +430,7 @@ def _cleans_ignored(commands: list[shell.Words]) -> bool:
     return any(pattern.catches(words) == "yes" for words in commands for pattern in _CLEANS_IGNORED)
 
 
-def _command_rule(line: shell.Line) -> str | None:
+def _command_rule(line: shell.CommandLine) -> str | None:
     """A rule for a line of one command: its program, and its subcommand if it seems to have one."""
     if not line.plain or len(line.commands) != 1:
         return None

@@ -37,7 +37,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 @dataclass(slots=True)
-class Line:
+class CommandLine:
     """What a line runs, as far as its text tells."""
 
     commands: list[Words] = field(default_factory=list)
@@ -57,8 +57,8 @@ def _bash() -> Language:
     return Language(tree_sitter_bash.language())
 
 
-def parse(text: str) -> Line:
-    line = Line()
+def parse(text: str) -> CommandLine:
+    line = CommandLine()
     _read(text, line, depth=0)
     line.plain &= line.parsed
     return line
@@ -68,7 +68,7 @@ def program(words: Words) -> str | None:
     return words[0] and words[0].rpartition("/")[2]
 
 
-def _read(text: str, line: Line, depth: int) -> None:
+def _read(text: str, line: CommandLine, depth: int) -> None:
     if depth > 4 or len(text) > MAX_LINE or time.thread_time() > line.deadline:
         line.parsed = False
         return
@@ -151,7 +151,7 @@ def _note_late_words(statement: Node, source: bytes, late: dict[int, list[Node]]
     return not words or bool(owner and owner.type == "command")
 
 
-def _check_heredoc(redirect: Node, line: Line) -> None:
+def _check_heredoc(redirect: Node, line: CommandLine) -> None:
     parts = {child.type: child.text or b"" for child in redirect.children}
     start, body = parts.get("heredoc_start", b""), parts.get("heredoc_body", b"")
     quoted = bool(re.search(rb"['\"\\]", start))
@@ -184,7 +184,7 @@ def _word(node: Node) -> str | None:
     return None
 
 
-def _add(words: Words, line: Line, depth: int) -> None:
+def _add(words: Words, line: CommandLine, depth: int) -> None:
     match words:
         case () | ("cat",):  # a bare `cat` only passes on a here-document, as in commit messages
             line.wrapped.extend([words] if words else [])
@@ -199,7 +199,7 @@ def _add(words: Words, line: Line, depth: int) -> None:
             _unwrap(words, line, depth)
 
 
-def _unwrap(words: Words, line: Line, depth: int) -> None:
+def _unwrap(words: Words, line: CommandLine, depth: int) -> None:
     starts: list[int] = []
     if program(words) in _WRAPPERS:
         # Which word starts the command depends on the wrapper's options, so each one may.
@@ -216,7 +216,7 @@ def _unwrap(words: Words, line: Line, depth: int) -> None:
         if None in script:
             line.wrapped.append((None,))
             continue
-        nested = Line(deadline=line.deadline)
+        nested = CommandLine(deadline=line.deadline)
         _read(" ".join(map(str, script)), nested, depth + 1)
         line.wrapped += nested.commands + nested.wrapped
         line.parsed &= nested.parsed

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from code_agent._system.loops import on_loop
-from code_agent._system.worker import Worker
+from code_agent._system.serial_thread import SerialThread
 from code_agent.errors import ConfigError, Setting
 from code_agent.sessions.claims import Claim
 from code_agent.sessions.history import (
@@ -200,7 +200,7 @@ class Sessions:
         parent, history = await self._load(parent_id)
         history, now = inherited(history), time.time()
         source = Journal(Claim.on(self._store_of(parent_id), parent_id))
-        await Worker().run(Journal(claim).copy, source, history)
+        await SerialThread().run(Journal(claim).copy, source, history)
         return replace(parent, id=id, label=None, parent_id=parent_id, created=now, updated=now), history
 
     async def _load(self, id: str) -> Saved:
@@ -256,8 +256,8 @@ def _forget(store: Store, id: str) -> None:
 async def _remove(store: Store, id: str, claim: Claim) -> None:
     # The files first: what outlived its session could never be found again.
     try:
-        await Worker().run(Journal(claim).remove)
-        await Worker().run(_forget, store, id)
+        await SerialThread().run(Journal(claim).remove)
+        await SerialThread().run(_forget, store, id)
     except OSError as error:
         raise ConfigError(f"Cannot delete the session {id!r}: {error}. Check the folder.") from error
     await store.delete(id)

@@ -15,9 +15,9 @@ from code_agent import processes
 from code_agent._system.programs import state_folder
 from code_agent._workspace import delivery
 from code_agent._workspace.delivery import Stored
+from code_agent._workspace.folder_lock import FolderLock
 from code_agent._workspace.record import ChangeLog, Record, key
 from code_agent._workspace.rewind import Verb
-from code_agent._workspace.turns import Turn
 from code_agent.errors import CodeAgentError, ConfigError
 from code_agent.sessions.history import IN_BACKEND, ISOLATED, unapplied, undoable
 from code_agent.sessions.recorder import Recorder
@@ -75,8 +75,8 @@ class StoredChanges:
             await self.note(change, root, paths, "undo")
             return paths
 
-        # In turn, or a task that is running there would report the undoing as its own change.
-        return await Turn([root]).do(work)
+        # Under the lock, or a task that is running there would report the undoing as its own change.
+        return await FolderLock([root]).do(work)
 
     async def redo(self, id: str | None, folder: Path | None) -> list[str]:
         root = await self._folder(id, folder, undone=True)
@@ -97,7 +97,7 @@ class StoredChanges:
             await self.note(change, root, paths, "redo")
             return paths
 
-        return await Turn([root]).do(work)
+        return await FolderLock([root]).do(work)
 
     async def apply(self, id: str) -> list[str]:
         session, history = await self._load(id)
@@ -113,7 +113,7 @@ class StoredChanges:
             await self.note(change, root, paths, "apply")
             return paths
 
-        return await Turn([root]).do(work)
+        return await FolderLock([root]).do(work)
 
     async def is_applied(self, change: Stored, root: Path, otherwise: bool) -> bool:
         """Whether a change is in its folder, if its record or its session tells."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from code_agent._system.worker import Worker
+from code_agent._system.serial_thread import SerialThread
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.images import Image
 from code_agent.sessions.claims import Claim
@@ -48,7 +48,7 @@ class Recorder:
         self._saver: asyncio.Task[None] | None = None
         self._error: TaskError | None = None
         self._journal = Journal(claim) if claim else None
-        self._disk = Worker()
+        self._disk = SerialThread()
         self._journal_of: str | None = None
         self._sealed = False
 

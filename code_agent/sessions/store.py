@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 from weakref import WeakValueDictionary
 
-from code_agent._system.worker import Worker
+from code_agent._system.serial_thread import SerialThread
 from code_agent.errors import ConfigError
 from code_agent.sessions.records import MALFORMED, VERSION, Message, Session
 
@@ -94,10 +94,10 @@ class FunctionStore:
         self.identity = hash(save) if isinstance(save, Hashable) else id(save)
         """Stores that save through the same function hold the same sessions."""
         self._seen: dict[str, Session] = {}
-        self._workers: WeakValueDictionary[str, Worker] = WeakValueDictionary()
+        self._workers: WeakValueDictionary[str, SerialThread] = WeakValueDictionary()
 
     async def save(self, session: Session, messages: Sequence[Message]) -> None:
-        data = await Worker().run(_pack, session, messages)
+        data = await SerialThread().run(_pack, session, messages)
         await self._call("save", self._save, session.id, data)
         self._seen[session.id] = session
 
@@ -106,7 +106,7 @@ class FunctionStore:
         if data is None:
             self._seen.pop(id, None)
             return None
-        saved = await Worker().run(_unpack, id, data)
+        saved = await SerialThread().run(_unpack, id, data)
         self._seen[id] = saved[0]
         return saved
 
@@ -133,7 +133,9 @@ class FunctionStore:
                 if inspect.iscoroutinefunction(function):
                     return await function(*arguments)
                 # In line for each session, or a save whose waiter was cancelled could overwrite a later one.
-                worker = self._workers.setdefault(arguments[0], Worker()) if arguments else Worker()
+                worker = (
+                    self._workers.setdefault(arguments[0], SerialThread()) if arguments else SerialThread()
+                )
                 answer = await worker.run(function, *arguments)
                 return await answer if inspect.isawaitable(answer) else answer
         except Exception as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from code_agent import SQLiteStore
-from code_agent._sandbox import screens, seatbelt
+from code_agent._sandbox import hiding, seatbelt
 from code_agent.sessions.catalog import Sessions
 from code_agent.sessions.records import Session
 from code_agent.testing.conformance.rigging import git
@@ -59,7 +59,7 @@ def test_a_command_in_the_home_folder_leaves_nothing_for_the_next_login(box, hom
 
 
 def test_a_crowded_home_is_closed_too(box, home, monkeypatch):
-    monkeypatch.setattr(screens, "_MAX_SHOWN", 1)
+    monkeypatch.setattr(hiding, "_MAX_SHOWN", 1)
     closed, opened = ([put(home / name) for name in names] for names in (CLOSED, OPEN))
     assert box().readable(*closed, *opened) == opened
 

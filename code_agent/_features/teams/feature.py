@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from code_agent._features.teams.crew import Crew
 from code_agent._features.teams.roster import Roster, with_team
+from code_agent._features.teams.team import RunningTeam
 from code_agent._features.teams.tools import leader_tools
 from code_agent._runtime.feature import Feature, PreparedTask, RunningTask
 from code_agent._runtime.notices import Notice, Steered, WorkEnded
@@ -19,14 +19,14 @@ class Teams(Feature):
     def __init__(self, prepare: Callable[[Plan], PreparedTask]) -> None:
         """`prepare` gives a teammate its own features. It blocks."""
         self._prepare = prepare
-        self._crew: Crew | None = None
+        self._crew: RunningTeam | None = None
 
     def check(self, plan: Plan) -> Plan:
         plan, self._roster = with_team(plan)
         return plan
 
     async def tools(self, task: RunningTask | None) -> Sequence[Tool]:
-        self._crew = Crew(task, self._roster, self._prepare) if task else None
+        self._crew = RunningTeam(task, self._roster, self._prepare) if task else None
         return leader_tools(self._roster, self._crew)
 
     def on_event(self, event: Event | Notice) -> None:

@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Le
 
 from code_agent._features.teams.board import LEADER, Status
-from code_agent._features.teams.crew import Crew
 from code_agent._features.teams.roster import MOVING, Roster
+from code_agent._features.teams.team import RunningTeam
 from code_agent.tools.builtin.declare import Declared, Refusal
 from code_agent.tools.tool import Tool, ToolContext
 
 
-def shared_tools(crew: Crew | None, who: str) -> list[Tool]:
+def shared_tools(crew: RunningTeam | None, who: str) -> list[Tool]:
     """Those of the leader and of each teammate."""
 
     async def send(
@@ -60,7 +60,7 @@ def shared_tools(crew: Crew | None, who: str) -> list[Tool]:
     )
 
 
-def leader_tools(roster: Roster, crew: Crew | None) -> list[Tool]:
+def leader_tools(roster: Roster, crew: RunningTeam | None) -> list[Tool]:
     async def create(
         context: ToolContext,
         name: Annotated[str, "What the team calls it: letters, digits, - and _."],

@@ -16,7 +16,7 @@ from code_agent import processes
 from code_agent._features.teams.placing import placed
 from code_agent._workspace.disk import SYMLINK, Disk, display
 from code_agent._workspace.objects import algorithm_of, object_id
-from code_agent._workspace.patch import Section, sections
+from code_agent._workspace.patch import FilePatch, sections
 from code_agent._workspace.shortfall import require_whole
 from code_agent._workspace.undo import apply
 from code_agent.errors import ConflictError, TaskError
@@ -93,7 +93,7 @@ def _stage(root: Path, draft: Path, patch: bytes) -> tuple[dict[bytes, bytes], b
     return before, b"".join(pieces), merged
 
 
-def _result(root: Path, part: Section) -> bytes | None:
+def _result(root: Path, part: FilePatch) -> bytes | None:
     """The file as the patch's author left it, if a private copy still has it. Its id vouches for it."""
     temporary = processes.temp_root()
     origin = re.sub(rf"^({re.escape(str(temporary))}/copy-\w+)+", "", str(root))
@@ -106,7 +106,7 @@ def _result(root: Path, part: Section) -> bytes | None:
     return None
 
 
-def _edits_lines(part: Section) -> bool:
+def _edits_lines(part: FilePatch) -> bool:
     return bool(part.new_path) and part.old_mode != SYMLINK and bytes(part.body[:4]) == b"--- "
 
 

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from code_agent.adapter.registry import adapter_class, adapter_names
     from code_agent.cli.choice import show_log
-    from code_agent.cli.rehearsal import rehearse
+    from code_agent.cli.demo_run import rehearse
     from code_agent.errors import ConfigError
 
     show_log()

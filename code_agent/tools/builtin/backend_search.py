@@ -14,7 +14,7 @@ from code_agent.backends.folder import store
 from code_agent.backends.ignoring import Ignored
 from code_agent.backends.mounts import Mounts
 from code_agent.backends.protocol import REGULAR, FileInfo
-from code_agent.tools.builtin.engines import Engine, Line, Query
+from code_agent.tools.builtin.engines import Engine, FoundLine, Query
 from code_agent.tools.tool import ToolContext
 
 
@@ -111,7 +111,7 @@ class BackendEngine:
 
     async def lines(
         self, query: Query, files: Sequence[bytes], before: int, after: int, limit: int
-    ) -> list[Line]:
+    ) -> list[FoundLine]:
         engine, copies = await self._over(files)
         with tempfile.TemporaryDirectory(dir=engine.folder.parent) as view:
             engine, numbers = await asyncio.to_thread(_in_order, engine.folder, list(copies), Path(view))

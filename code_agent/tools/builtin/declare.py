@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from code_agent.tools.builtin.disk import Disk
+from code_agent.tools.builtin.disk import ToolFiles
 from code_agent.tools.functions import Arguments
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -76,8 +76,8 @@ class Declared:
             raise
 
 
-def disk_of(context: ToolContext) -> Disk:
-    return Disk(context.workspace, context.mounts)
+def disk_of(context: ToolContext) -> ToolFiles:
+    return ToolFiles(context.workspace, context.mounts)
 
 
 def readable(text: str) -> str:

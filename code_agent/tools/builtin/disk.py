@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _CHANGING = threading.Lock()
 
 
-class Disk:
+class ToolFiles:
     """A backend, as the tools use it. But for `to_thread`, its methods block."""
 
     def __init__(self, workspace: Path, mounts: "Mounts | None") -> None:

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 from annotated_types import MinLen
 
 from code_agent.tools.builtin.declare import Declared, Refusal, disk_of
-from code_agent.tools.builtin.disk import Disk
+from code_agent.tools.builtin.disk import ToolFiles
 from code_agent.tools.builtin.replacing import replace
 from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import Tool, ToolContext
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class PlannedEdit:
     """A file's next content, and what to tell the model once it is stored."""
 
     path: Path
@@ -26,10 +26,10 @@ class Change:
     """Whether it replaces only text that the model quoted, and so loses nothing that it has not seen."""
 
 
-_editors: dict[str, tuple[Declared, Callable[..., Change]]] = {}
+_editors: dict[str, tuple[Declared, Callable[..., PlannedEdit]]] = {}
 
 
-def editor(name: str, plan: Callable[..., Change]) -> Tool:
+def editor(name: str, plan: Callable[..., PlannedEdit]) -> Tool:
     """The tool that stores what `plan(disk, **arguments)` returns."""
 
     @functools.wraps(plan)
@@ -51,17 +51,17 @@ def editor(name: str, plan: Callable[..., Change]) -> Tool:
     return declared.tool
 
 
-def planned(disk: Disk, name: str, input: Mapping[str, Any]) -> Change:
+def planned(disk: ToolFiles, name: str, input: Mapping[str, Any]) -> PlannedEdit:
     """What an editor would store. Raises KeyError for another tool."""
     declared, plan = _editors[name]
     return plan(disk, **declared.check(input))
 
 
 def write(
-    disk: Disk,
+    disk: ToolFiles,
     file_path: Annotated[str, "The file's path."],
     content: Annotated[str, "All of its text."],
-) -> Change:
+) -> PlannedEdit:
     """Create a file, with any missing folders, or replace all of one. To change part of a file, use Edit."""
     path = disk.workspace / file_path
     if "\ufffd" in content and disk.exists(path) and not _is_utf8(disk.load(path)):
@@ -69,7 +69,7 @@ def write(
             f"{path} has bytes that are not UTF-8, which Read shows as U+FFFD; writing that back would "
             "destroy them. Use Edit, which keeps them."
         )
-    return Change(path, content.encode(), f"{'Replaced' if disk.exists(path) else 'Created'} {path}.")
+    return PlannedEdit(path, content.encode(), f"{'Replaced' if disk.exists(path) else 'Created'} {path}.")
 
 
 def _is_utf8(data: bytes) -> bool:
@@ -89,22 +89,22 @@ class Replacement:
 
 
 def edit(
-    disk: Disk,
+    disk: ToolFiles,
     file_path: Annotated[str, "The file's path."],
     old_string: _Old,
     new_string: _New,
     replace_all: _All = False,
-) -> Change:
+) -> PlannedEdit:
     """Replace text in a file. old_string must occur exactly once, unless replace_all is set, so include
     enough of the lines around it. Write line ends as LF; the file keeps its own."""
     return multi_edit(disk, file_path, [Replacement(old_string, new_string, replace_all)])
 
 
 def multi_edit(
-    disk: Disk,
+    disk: ToolFiles,
     file_path: Annotated[str, "The file's path."],
     edits: Annotated[list[Replacement], "The replacements, in order.", MinLen(1)],
-) -> Change:
+) -> PlannedEdit:
     """Make several replacements in one file, each as Edit does and on the result of the one before.
     If any fails, none is made."""
     path = disk.workspace / file_path
@@ -118,7 +118,7 @@ def multi_edit(
                 raise
             raise Refusal(f"Edit {number} of {len(edits)} failed, so none was made: {error}") from error
         total += count
-    return Change(path, data, f"Edited {path}: {total} replacement{'s' * (total > 1)}.", exact=True)
+    return PlannedEdit(path, data, f"Edited {path}: {total} replacement{'s' * (total > 1)}.", exact=True)
 
 
 Write = editor("Write", write)

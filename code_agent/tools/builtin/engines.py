@@ -39,7 +39,7 @@ class Query:
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class FoundLine:
     file: bytes
     number: int
     matches: bool
@@ -90,13 +90,13 @@ class Engine:
 
     async def lines(
         self, query: Query, files: Sequence[bytes], before: int, after: int, limit: int
-    ) -> list[Line]:
+    ) -> list[FoundLine]:
         """The first `limit` lines that match or stand near a match, in the order of the sorted `files`."""
         options = ["-n", f"-B{before}", f"-A{after}", *self._query(query)]
         # git marks a matching line only by giving it a column.
         options += ["-j1", "--no-heading"] if self._rg else ["--column"]
         shape = rb"([^\0]+)\0(\d+)(?:(:)|-)(.*)" if self._rg else rb"([^\0]+)\0(\d+)\0(\d+\0)?(.*)"
-        found: list[Line] = []
+        found: list[FoundLine] = []
         rest = name_start = b""
         async with self._running(options, files) as output:
             while len(found) < limit and (chunk := await output.read(2**16)):
@@ -104,7 +104,7 @@ class Engine:
                 rest = rest[: 4096 + 8 * MAX_COLUMNS]
                 for line in whole:
                     if parts := re.match(shape, name_start + line):
-                        found.append(Line(parts[1], int(parts[2]), bool(parts[3]), parts[4]))
+                        found.append(FoundLine(parts[1], int(parts[2]), bool(parts[3]), parts[4]))
                         name_start = b""
                     elif line != b"--":
                         name_start += line + b"\n"

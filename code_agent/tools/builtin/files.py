@@ -8,7 +8,7 @@ from typing import Annotated
 from code_agent.backends.folder import draft_for
 from code_agent.backends.protocol import FileInfo
 from code_agent.tools.builtin.declare import Declared, Refusal, disk_of
-from code_agent.tools.builtin.disk import Disk
+from code_agent.tools.builtin.disk import ToolFiles
 from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import ToolContext
 
@@ -17,7 +17,7 @@ _Destination = Annotated[str, "The whole new path, file name included. Missing f
 _Overwrite = Annotated[bool, "Replace the destination if it exists."]
 
 
-def file_or_link(disk: Disk, path: Path) -> FileInfo:
+def file_or_link(disk: ToolFiles, path: Path) -> FileInfo:
     if (info := disk.stat(path)) is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     if info.kind == "folder":
@@ -27,13 +27,13 @@ def file_or_link(disk: Disk, path: Path) -> FileInfo:
     return info
 
 
-def own_content(disk: Disk, path: Path) -> bytes:
+def own_content(disk: ToolFiles, path: Path) -> bytes:
     """As git has it: a link holds the path that it points to."""
     info = file_or_link(disk, path)
     return os.fsencode(info.target) if info.kind == "link" else disk.load(path)
 
 
-def ends(disk: Disk, file_path: str, destination: str, overwrite: bool = False) -> tuple[Path, Path]:
+def ends(disk: ToolFiles, file_path: str, destination: str, overwrite: bool = False) -> tuple[Path, Path]:
     """Where a move or a copy starts and lands, if it can be done."""
     source, target = disk.workspace / file_path, disk.workspace / destination
     info = file_or_link(disk, source)

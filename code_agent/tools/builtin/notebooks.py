@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 from code_agent.errors import ConfigError
 from code_agent.images import Image
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of
-from code_agent.tools.builtin.disk import Disk
-from code_agent.tools.builtin.editing import Change, editor
+from code_agent.tools.builtin.disk import ToolFiles
+from code_agent.tools.builtin.editing import PlannedEdit, editor
 from code_agent.tools.builtin.seen import Seen
 from code_agent.tools.tool import ToolContext, ToolOutput
 
@@ -26,7 +26,7 @@ _GAP = re.compile(r"[\s,:]*")
 class _Notebook:
     """A notebook's cells and where each lies in its text, so that an edit leaves the rest as it is."""
 
-    def __init__(self, disk: Disk, path: Path) -> None:
+    def __init__(self, disk: ToolFiles, path: Path) -> None:
         try:
             self.text = disk.load(path).decode()
             document = json.loads(self.text.removeprefix("\ufeff"))
@@ -125,7 +125,7 @@ def _output(output: dict[str, Any], images: list[Image]) -> str:
 
 
 def notebook_edit(
-    disk: Disk,
+    disk: ToolFiles,
     notebook_path: Annotated[str, "The .ipynb file's path."],
     new_source: Annotated[str, "All of the cell's text; empty for delete."],
     cell_id: Annotated[str, "The cell. A new one goes after it, or first if this is left out."] = "",
@@ -134,7 +134,7 @@ def notebook_edit(
         "By default the cell keeps its type, and a new one is code.",
     ] = None,
     edit_mode: Annotated[Literal["replace", "insert", "delete"], "replace by default."] = "replace",
-) -> Change:
+) -> PlannedEdit:
     """Replace, insert or delete one cell of a Jupyter notebook. Replacing a cell clears its outputs."""
     path = disk.workspace / notebook_path
     notebook = _Notebook(disk, path)
@@ -148,7 +148,7 @@ def notebook_edit(
         start = notebook.find(cell_id)
         stop = start + 1
         if edit_mode == "delete":
-            return Change(path, notebook.spliced(start, stop, []), f"Deleted the cell {cell_id}.")
+            return PlannedEdit(path, notebook.spliced(start, stop, []), f"Deleted the cell {cell_id}.")
         cell, report = dict(notebook.cells[start]), f"Replaced the cell {cell_id}."
     cell["cell_type"] = cell_type or cell.get("cell_type", "code")
     cell["source"] = new_source.splitlines(keepends=True)
@@ -159,7 +159,7 @@ def notebook_edit(
         cell |= {"execution_count": None, "outputs": []}
     if edit_mode == "insert":
         cell = dict(sorted(cell.items()))  # as Jupyter saves them
-    return Change(path, notebook.spliced(start, stop, [cell]), report)
+    return PlannedEdit(path, notebook.spliced(start, stop, [cell]), report)
 
 
 NotebookRead = Declared("NotebookRead", notebook_read, read_only=True).tool

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from code_agent.tools.builtin import files
 from code_agent.tools.builtin.declare import Refusal, readable
-from code_agent.tools.builtin.disk import Disk
+from code_agent.tools.builtin.disk import ToolFiles
 from code_agent.tools.builtin.editing import planned
 
 if TYPE_CHECKING:
@@ -21,12 +21,12 @@ _GAP = "\n@@\n"
 def preview(name: str, input: Mapping[str, Any], mounts: "Mounts | None" = None) -> str | None:
     """The unified diff that a call would make; None if it is no edit, would fail or would change nothing."""
     try:
-        return readable(_describe(Disk(Path(), mounts), name, input)) or None
+        return readable(_describe(ToolFiles(Path(), mounts), name, input)) or None
     except Exception:
         return None
 
 
-def _describe(disk: Disk, name: str, input: Mapping[str, Any]) -> str:
+def _describe(disk: ToolFiles, name: str, input: Mapping[str, Any]) -> str:
     if name == "Delete" or (name == "Edit" and input.get("delete")):
         path = Path(input["file_path"])
         return _diff(path, files.own_content(disk, path), None, b"")
@@ -48,7 +48,7 @@ def _describe(disk: Disk, name: str, input: Mapping[str, Any]) -> str:
     return _diff(path, disk.load(path), path, after) if disk.exists(path) else _diff(None, b"", path, after)
 
 
-def _transfer(disk: Disk, name: str, source: Path, target: Path) -> str:
+def _transfer(disk: ToolFiles, name: str, source: Path, target: Path) -> str:
     heading = _renamed(source, target) if name == "Move" else f"copy from {source}\ncopy to {target}\n"
     if disk.stat(target):
         return heading + _diff(
@@ -61,7 +61,7 @@ def _renamed(source: Path, target: Path) -> str:
     return f"rename from {source}\nrename to {target}\n"
 
 
-def _patched(disk: Disk, input: Mapping[str, Any]) -> bytes:
+def _patched(disk: ToolFiles, input: Mapping[str, Any]) -> bytes:
     """Apply hunks of whole lines, in order. One that fits twice is refused rather than guessed at."""
     lines = _lines(disk.load(Path(input["file_path"])))
     bare = [line.rstrip() for line in lines]

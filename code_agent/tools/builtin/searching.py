@@ -12,7 +12,7 @@ from annotated_types import Ge
 
 from code_agent._system.loading import loading
 from code_agent.tools.builtin.declare import MAX_TEXT, Declared, Refusal, disk_of, readable
-from code_agent.tools.builtin.engines import MAX_COLUMNS, Engine, Line, Query
+from code_agent.tools.builtin.engines import MAX_COLUMNS, Engine, FoundLine, Query
 from code_agent.tools.tool import ToolContext
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ async def grep(
     return _page(entries, offset, stop)
 
 
-def _shown(scope: _Scope, line: Line, numbers: bool) -> str:
+def _shown(scope: _Scope, line: FoundLine, numbers: bool) -> str:
     text = readable(line.text.decode("utf-8-sig", "surrogateescape")).removesuffix("\r")
     if len(text) > MAX_COLUMNS:
         text = f"{text[:MAX_COLUMNS]}… (line cut)"

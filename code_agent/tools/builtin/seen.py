@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from code_agent.permissions.calls import Call
 from code_agent.tools.builtin.declare import Refusal
-from code_agent.tools.builtin.disk import Disk
+from code_agent.tools.builtin.disk import ToolFiles
 from code_agent.tools.tool import ToolContext
 
 SEEN = __name__
@@ -32,7 +32,7 @@ class Seen:
     """One file. It is compared by content, since a formatter or a checkout may only touch it. It blocks."""
 
     def __init__(self, context: ToolContext | _Outside, path: Path) -> None:
-        self._disk, self._path = Disk(context.workspace, context.mounts), path
+        self._disk, self._path = ToolFiles(context.workspace, context.mounts), path
         self._marks: dict[str, bytes] = context.state.setdefault(SEEN, {})
         self._key = os.path.realpath(path) if self._disk.on_host(path) else os.path.normpath(path)
 

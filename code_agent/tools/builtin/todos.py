@@ -13,14 +13,14 @@ Status = Literal["pending", "in_progress", "completed"]
 
 
 @dataclass
-class Entry:
+class TodoInput:
     __pydantic_config__ = {"extra": "ignore"}
 
     content: Annotated[str, "What is to be done.", MinLen(1)]
     status: Status
 
 
-async def todo_write(context: ToolContext, todos: Annotated[list[Entry], "The whole plan."]) -> str:
+async def todo_write(context: ToolContext, todos: Annotated[list[TodoInput], "The whole plan."]) -> str:
     """Set your plan for a task of several steps; the user sees it. Send the whole list each time, and
     update it as you start and finish each step."""
     context.state[__name__] = todos
@@ -34,7 +34,7 @@ async def todo_read(
     contains: Annotated[str, "Only the steps that hold this text, in any case."] = "",
 ) -> str:
     """Show the plan that you last set with TodoWrite."""
-    todos: list[Entry] = context.state.get(__name__, [])
+    todos: list[TodoInput] = context.state.get(__name__, [])
     lines = [
         f"{number}. [{each.status}] {each.content}"
         for number, each in enumerate(todos, 1)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from code_agent import ConfigError, NativeAgent, create_agent
-from code_agent._features.memory.recall import MAX_INDEX
+from code_agent._features.memory.feature import MAX_INDEX
 from code_agent.testing import call, read, say
 
 

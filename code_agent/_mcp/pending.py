@@ -17,7 +17,7 @@ log = logging.getLogger("code_agent")
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class PendingCall:
     """One request on behalf of a task."""
 
     on_elicitation: Callable[..., Any] | None
@@ -40,17 +40,17 @@ class Call:
             self.clock.reschedule(asyncio.get_running_loop().time() + self._left)
 
 
-current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("mcp_call", default=None)
+current: contextvars.ContextVar[PendingCall | None] = contextvars.ContextVar("mcp_call", default=None)
 """`mcp` carries this to whatever arrives on a request's own HTTP response."""
 
 
-class Calls:
+class PendingCalls:
     """Takes each of a server's questions to the callback of the call that caused it."""
 
     def __init__(self, server: str) -> None:
         self._server = server
-        self._open: set[Call] = set()
-        self._questions: dict[asyncio.Task[Any], set[Call]] = {}
+        self._open: set[PendingCall] = set()
+        self._questions: dict[asyncio.Task[Any], set[PendingCall]] = {}
         self._line = asyncio.Lock()
         self._quiet = asyncio.Event()
         self._after: Callable[[], None] | None = None
@@ -62,7 +62,7 @@ class Calls:
             action()
 
     @asynccontextmanager
-    async def during(self, call: Call, *, traceable: bool) -> AsyncIterator[None]:
+    async def during(self, call: PendingCall, *, traceable: bool) -> AsyncIterator[None]:
         """Where a question does not say which call it is from, calls with different callbacks take turns."""
         async with self._line:
             while not traceable and any(each.on_elicitation != call.on_elicitation for each in self._open):

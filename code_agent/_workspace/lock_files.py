@@ -1,4 +1,4 @@
-"""Keeps other processes out of the folders that a turn has.
+"""Keeps other processes out of the folders that a task has locked.
 
 The locks are `flock`s on the folders themselves. So there is no lock file, and the kernel drops those of a
 process that dies. A folder's own is exclusive, and those of the folders above it are shared.
@@ -26,7 +26,7 @@ _open: dict[_Id, _Open] = {}
 _lock = threading.Lock()
 
 
-class FolderLocks:
+class LockFiles:
     def __init__(self, folders: Iterable[Path], *, shared: bool) -> None:
         own = list(folders)
         self._wanted = {above: False for folder in own for above in folder.parents} | dict.fromkeys(

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from code_agent._workspace.changes import Changes
-from code_agent._workspace.comparing import Secrets, compare
+from code_agent._workspace.comparing import SecretFilter, compare
 from code_agent._workspace.disk import FOLDER, parents
 from code_agent._workspace.merging import without
-from code_agent._workspace.objects import Entry, Status, Versions, same_content, same_file
+from code_agent._workspace.objects import FileVersion, Status, Versions, same_content, same_file
 from code_agent._workspace.record import Change, Record, lost, named
 from code_agent._workspace.scopes import Scopes
 from code_agent._workspace.snapshot import Pairs, Snapshot
 from code_agent._workspace.tree import is_repository
 
 
-class Ledger:
+class OwnChanges:
     def __init__(
         self,
         root: Path,
@@ -106,7 +106,7 @@ class Ledger:
             if change.before and _has_content(change.before) and self._is_denied(path):
                 self._denied_content.add(change.before.oid)
 
-    def _restate(self, path: bytes, old: Entry | None, new: Entry | None) -> None:
+    def _restate(self, path: bytes, old: FileVersion | None, new: FileVersion | None) -> None:
         """Note more about a file that is as it was, such as its content once a file tool names it."""
         if (change := self._changes.get(path)) and old and new and not path.endswith(b"/"):
             if (
@@ -119,7 +119,7 @@ class Ledger:
             if new.is_read or not old.is_read:
                 self._set(path, change._replace(after=new))
 
-    def _take_out(self, path: bytes, theirs: Entry | None) -> None:
+    def _take_out(self, path: bytes, theirs: FileVersion | None) -> None:
         """Somebody else has changed a file that the task had changed; undo must keep that."""
         change, objects = self._changes[path], self._snapshot.objects
         before, whole = without(change.before, change.after, theirs, objects.read, objects.add)
@@ -148,13 +148,15 @@ class Ledger:
             return self._is_denied(path) or ((entry := new[path]) is not None and entry.oid in denied)
 
         snapshot = self._snapshot
-        return compare(snapshot.git, snapshot.objects, old, new, Secrets(is_denied, self._keys), *options)
+        return compare(
+            snapshot.git, snapshot.objects, old, new, SecretFilter(is_denied, self._keys), *options
+        )
 
     def _is_denied(self, path: bytes) -> bool:
         return self._unreadable(self._root / os.fsdecode(path))
 
 
-def _is_same(one: Entry | None, other: Entry | None) -> bool:
+def _is_same(one: FileVersion | None, other: FileVersion | None) -> bool:
     if not (one and other):
         return one is other
     permissions = {one.permissions, other.permissions} - {None}
@@ -163,7 +165,7 @@ def _is_same(one: Entry | None, other: Entry | None) -> bool:
     )
 
 
-def _has_content(it: Entry) -> bool:
+def _has_content(it: FileVersion) -> bool:
     return bool(it.mode != FOLDER and it.is_read and it.status and Status.unpack(it.status).size)
 
 

@@ -13,7 +13,7 @@ from code_agent.sessions.records import RELAYED
 from code_agent.tools.builtin.declare import Refusal
 
 
-class Detour:
+class LeaderWorktree:
     def __init__(self, task: RunningTask, results: dict[str, Result]) -> None:
         """Work that is left in a worktree goes to `results`."""
         self._task, self._results, self._home = task, results, task.workspace

@@ -31,7 +31,7 @@ _told: "WeakKeyDictionary[object, str]" = WeakKeyDictionary()
 """The index that each connection has heard."""
 
 
-class Recall(Feature):
+class MemoryFeature(Feature):
     """One task's. Nothing here is part of a `Setup` but the tools' names, so a note spoils no spare."""
 
     def check(self, plan: Plan) -> Plan:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from code_agent._features.teams.board import LEADER, Board
 from code_agent._features.teams.delivery import summary
-from code_agent._features.teams.detour import Detour
+from code_agent._features.teams.leader_worktree import LeaderWorktree
 from code_agent._features.teams.roster import Roster
 from code_agent._features.teams.teammate import Teammate
 from code_agent._runtime.feature import PreparedTask, RunningTask
@@ -18,12 +18,12 @@ from code_agent.tools.builtin.declare import Refusal
 from code_agent.tools.tool import Tool
 
 
-class Crew:
+class RunningTeam:
     def __init__(self, task: RunningTask, roster: Roster, prepare: Callable[[Plan], PreparedTask]) -> None:
         self.task, self._roster, self._prepare = task, roster, prepare
         self.results: dict[str, Result] = {}
         """The work that was not brought home, once the team has ended."""
-        self.board, self.detour = Board(), Detour(task, self.results)
+        self.board, self.detour = Board(), LeaderWorktree(task, self.results)
         self.news = asyncio.Event()
         self._teammates: dict[str, Teammate] = {}
         self._inbox: list[str] = []

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Worker:
+class SerialThread:
     """A daemon thread that exists only while it has work, and for `linger_s` more; then `rest` is called.
 
     Not an executor: its threads keep the interpreter alive, and asyncio shuts the default one down.

@@ -12,14 +12,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
-from code_agent._workspace.locks import FolderLocks
+from code_agent._workspace.lock_files import LockFiles
 from code_agent.errors import ConfigError
 
 T = TypeVar("T")
 
 _lock = threading.Lock()
-_queue: dict["Turn", None] = {}
-_inside: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
+_queue: dict["FolderLock", None] = {}
+_inside: ContextVar[tuple["FolderLock", ...]] = ContextVar("locks", default=())
 
 
 def _forget_the_parents() -> None:
@@ -31,19 +31,19 @@ def _forget_the_parents() -> None:
 os.register_at_fork(after_in_child=_forget_the_parents)
 
 
-class Turn:
-    """A place in the queue. It is granted once every earlier turn that overlaps it has been released."""
+class FolderLock:
+    """A lock on some folders. It is granted once every earlier lock that overlaps it has been released."""
 
     def __init__(self, folders: Sequence[Path], *, shared: bool = False) -> None:
-        """`shared` turns only read, so they do not wait for each other."""
+        """`shared` locks only read, so they do not wait for each other."""
         self._shared = shared
         self._folders = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
-        self._locks = FolderLocks(map(Path, self._folders), shared=shared)
+        self._files = LockFiles(map(Path, self._folders), shared=shared)
         self._granted: Future[None] = Future()
         self._granted.set_running_or_notify_cancel()  # So that a cancelled waiter cannot cancel it.
-        self._blocker: Turn | None = None
+        self._blocker: FolderLock | None = None
         with _lock:
-            self._hosts = [turn for turn in _inside.get() if turn in _queue]
+            self._hosts = [lock for lock in _inside.get() if lock in _queue]
             if self._hosts and self._would_deadlock():
                 raise ConfigError(
                     f"A task in {', '.join(map(str, folders))} was started from a tool or callback of a task "
@@ -55,7 +55,7 @@ class Turn:
 
     @property
     def ready(self) -> bool:
-        return self._granted.done() and self._locks.take()
+        return self._granted.done() and self._files.take()
 
     @property
     def nested(self) -> bool:
@@ -82,7 +82,7 @@ class Turn:
 
     @contextmanager
     def inside(self) -> Iterator[None]:
-        """Mark the current context as running in this turn's tool or callback."""
+        """Mark the current context as running in this lock's tool or callback."""
         token = _inside.set((*_inside.get(), self))
         try:
             yield
@@ -90,36 +90,36 @@ class Turn:
             _inside.reset(token)
 
     def release(self) -> None:
-        self._locks.release()
+        self._files.release()
         with _lock:
             _queue.pop(self, None)
             self._blocker, self._hosts = None, []
-            for turn in _queue:
-                if turn._blocker is self:
-                    turn._advance()
+            for lock in _queue:
+                if lock._blocker is self:
+                    lock._advance()
 
     def _advance(self) -> None:
         self._blocker = next(self._ahead(), None)
         if self._blocker is None:
             self._granted.set_result(None)
 
-    def _ahead(self) -> Iterator["Turn"]:
-        """The earlier turns that overlap this one, nearest first."""
-        return filter(self._overlaps, reversed(list(takewhile(lambda turn: turn is not self, _queue))))
+    def _ahead(self) -> Iterator["FolderLock"]:
+        """The earlier locks that overlap this one, nearest first."""
+        return filter(self._overlaps, reversed(list(takewhile(lambda lock: lock is not self, _queue))))
 
     def _would_deadlock(self) -> bool:
-        """A turn waits for those ahead of it, and for those that its tools started."""
+        """A lock waits for those ahead of it, and for those that its tools started."""
         awaited, pending = {self}, [self]
         while pending:
-            turn = pending.pop()
-            found = {*turn._ahead(), *(guest for guest in _queue if turn in guest._hosts)} - awaited
+            lock = pending.pop()
+            found = {*lock._ahead(), *(guest for guest in _queue if lock in guest._hosts)} - awaited
             if not found.isdisjoint(self._hosts):
                 return True
             awaited |= found
             pending += found
         return False
 
-    def _overlaps(self, other: "Turn") -> bool:
+    def _overlaps(self, other: "FolderLock") -> bool:
         if self._shared and other._shared:
             return False
         return any(a.startswith(b) or b.startswith(a) for a in self._folders for b in other._folders)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from code_agent._sandbox.confinement import Screen
+from code_agent._sandbox.confinement import HiddenFolder
 from code_agent.permissions.home import Secrets
 
 _MAX_SHOWN = 300
 """Each entry that a screen shows is a mount, and bubblewrap's time grows with their square."""
 
 
-def screens_and_masks(secrets: Secrets, whole: Sequence[Path]) -> tuple[list[Screen], list[Path]]:
+def screens_and_masks(secrets: Secrets, whole: Sequence[Path]) -> tuple[list[HiddenFolder], list[Path]]:
     """A screen also hides what appears later, but nothing can be written through one, and git takes what it
     hides for deleted. So in the folders that must stay `whole`, each closed entry gets a mask."""
-    screens: list[Screen] = []
+    screens: list[HiddenFolder] = []
     masks: list[Path] = []
     closes = secrets.closes
     opened = [path for path, mark in secrets.marks.items() if mark != "closed" and secrets.covers(path)]
@@ -45,7 +45,7 @@ def screens_and_masks(secrets: Secrets, whole: Sequence[Path]) -> tuple[list[Scr
         shown = [each for each in {*shown, *visible} - links.keys() if os.path.exists(each)]
         tops = tuple(f"{each}/" for each in shown)
         screens.append(
-            Screen(
+            HiddenFolder(
                 Path(path),
                 [Path(each) for each in sorted(shown) if not each.startswith(tops)],
                 {Path(at): text for at, text in links.items() if not at.startswith(tops)},

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from code_agent._workspace.turns import Turn
+from code_agent._workspace.folder_lock import FolderLock
 from code_agent.errors import ConfigError
 
 
@@ -11,7 +11,7 @@ def turn(tmp_path):
     turns = []
 
     def turn(*names):
-        turns.append(Turn([tmp_path / name for name in names]))
+        turns.append(FolderLock([tmp_path / name for name in names]))
         return turns[-1]
 
     yield turn
