@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from code_agent.permissions.calls import Allow, ApprovalRequest, Cause, Deny
     from code_agent.racing import Entry, Standings, race
     from code_agent.result import Check, Denial, Result, ToolCall, Usage
+    from code_agent.run_options import RunOptions
     from code_agent.sessions.records import Message, Session
     from code_agent.sessions.sqlite import SQLiteStore
     from code_agent.sessions.store import FunctionStore, MemoryStore, Store
@@ -78,6 +79,7 @@ _HOMES = {
     "code_agent.permissions.calls": "Allow ApprovalRequest Cause Deny",
     "code_agent.racing": "Entry Standings race",
     "code_agent.result": "Check Denial Result ToolCall Usage",
+    "code_agent.run_options": "RunOptions",
     "code_agent.sessions.records": "Message Session",
     "code_agent.sessions.sqlite": "SQLiteStore",
     "code_agent.sessions.store": "FunctionStore MemoryStore Store",
@@ -135,6 +137,7 @@ __all__ = [
     "PersistentBackend",
     "ReasoningEvent",
     "Result",
+    "RunOptions",
     "SQLiteStore",
     "SandboxBackend",
     "Session",

@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack
 
 from code_agent._system.loops import shielded
 from code_agent.errors import ConfigError
+from code_agent.options import OPTIONS, spellings
 from code_agent.prompts import Prompt
 from code_agent.result import Result
 from code_agent.sessions.catalog import Sessions
 from code_agent.task import Task
 
-_FIRST_TURN = ("resume", "fork", "session_id", "sessionId")
+if TYPE_CHECKING:
+    from code_agent.run_options import RunOptions
+
+_FIRST_TURN = spellings(name for name, option in OPTIONS.items() if option.session)
 
 
 class _Agent(Protocol):
@@ -33,8 +37,8 @@ class Conversation:
         self._options = options
         self._carried: list[dict[str, Any]] = []
         self._last: Task | None = None
-        self._heard: Task | None = None
-        """The latest turn that is in the session. One that ended before its prompt left no trace."""
+        self._recorded: Task | None = None
+        """The latest turn that the session holds. One that ended before its prompt was sent is not there."""
         self._starting = False
 
     @property
@@ -42,12 +46,12 @@ class Conversation:
         """None before the first turn, and after `clear`."""
         return self._last.session_id if self._last else None
 
-    async def run(self, prompt: Prompt, **options: Any) -> Task:
+    async def run(self, prompt: Prompt, **options: Unpack["RunOptions"]) -> Task:
         """Start the next turn. Raises ConfigError while the previous one runs."""
         if self._starting or (self._last and self._last._run):
             raise ConfigError("The previous turn is still running; wait for it, or steer it with send.")
         self._note_last()
-        session = {"resume": self._heard.session_id, "fork": False} if self._heard else self._first
+        session = {"resume": self._recorded.session_id, "fork": False} if self._recorded else self._first
         self._starting = True
         try:
             levels = [*self._carried, self._options | session, options]
@@ -56,23 +60,23 @@ class Conversation:
             self._starting = False
         return self._last
 
-    async def prompt(self, prompt: Prompt, **options: Any) -> Result:
+    async def prompt(self, prompt: Prompt, **options: Unpack["RunOptions"]) -> Result:
         """Run the next turn and wait for it."""
         return await (await self.run(prompt, **options)).wait_or_cancel()
 
     async def clear(self) -> None:
         """Start afresh, as a new session. The old one stays in the store."""
         await self.aclose()
-        self._last, self._heard, self._first = None, None, {}
+        self._last, self._recorded, self._first = None, None, {}
 
     async def aclose(self) -> None:
         """Cancel a running turn, and close the connection."""
         if self._last:
             await self._last.cancel()
             self._note_last()
-        if self._heard:
+        if self._recorded:
             with shielded():
-                await self._agent._disconnect(self._heard.id)
+                await self._agent._disconnect(self._recorded.id)
 
     async def __aenter__(self) -> Self:
         return self
@@ -81,11 +85,11 @@ class Conversation:
         await self.aclose()
 
     async def _move(self, agent: _Agent, carried: list[dict[str, Any]], options: dict[str, Any]) -> None:
-        """Go on with another agent, under the `carried` levels of options, if a turn with `options` could."""
+        """Switch to another agent, under the `carried` levels. Raises if `options` would not work there."""
         await asyncio.to_thread(agent.prepare, "-", *carried, self._options, options)
         await self.aclose()
         self._agent, self._carried = agent, carried
 
     def _note_last(self) -> None:
         if self._last and self._last._prompted:
-            self._heard = self._last
+            self._recorded = self._last

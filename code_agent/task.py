@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
-from code_agent._runtime.event_log import EventStream
+from code_agent._runtime.event_log import EventStream as EventStream
 from code_agent._runtime.usage import price
 from code_agent._system.callbacks import being_cancelled, invoke
 from code_agent._system.loops import on_loop, shielded

@@ -17,7 +17,8 @@ def test_the_packages_names():
         CodeAgentError CodexAgent CompositeBackend ConfigError ConflictError Conversation Denial Deny
         DiffEvent ElicitationRequest Entry ErrorEvent Event FileChange FileInfo FileWriteEvent
         FilesystemBackend FunctionStore Hunk Image Memory MemoryStore Message MetricEvent ModelApprover
-        NativeAgent Note PersistentBackend ReasoningEvent Result SQLiteStore SandboxBackend Session Shell
+        NativeAgent Note PersistentBackend ReasoningEvent Result RunOptions
+        SQLiteStore SandboxBackend Session Shell
         Standings StateBackend StatusEvent Store Task TaskError Todo TodoEvent TokenEvent Tool ToolCall
         ToolCallEvent ToolContext ToolOutput ToolResultEvent UnsupportedError Usage createAgent create_agent
         event_json query race register_provider run_batch tool Budget Cause Checkpoints

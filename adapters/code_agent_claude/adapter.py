@@ -9,7 +9,7 @@ from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from code_agent.adapter import (
     AccountRefused,
@@ -33,6 +33,9 @@ from code_agent.adapter import (
 from code_agent_claude.login import BEARER, LOGIN, OAUTH, login_folder
 from code_agent_claude.overrides import translate
 
+if TYPE_CHECKING:
+    from code_agent.adapter import RunOptions
+
 ALIASES = ("default", "best", "fable", "opus", "opusplan", "sonnet", "haiku")
 
 
@@ -44,7 +47,9 @@ class ClaudeCodeAgent(Adapter):
         vendor="anthropic", packages=("claude-agent-sdk",), arguments=("binary",), resumes=True, moves=True
     )
 
-    def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
+    def __init__(
+        self, *, binary: str | os.PathLike[str] | None = None, **defaults: Unpack["RunOptions"]
+    ) -> None:
         """`binary` is the path of a Claude Code executable to use in place of the SDK's."""
         super().__init__(**defaults)
         self.binary = None if binary is None else Path(binary).expanduser().absolute()

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from code_agent.adapter import (
     AccountRefused,
@@ -32,6 +32,7 @@ from code_agent_codex import bundled
 from code_agent_codex.overrides import parse_overrides
 
 if TYPE_CHECKING:
+    from code_agent.adapter import RunOptions
     from code_agent_codex.server import Server
 
 
@@ -53,7 +54,9 @@ class CodexAgent(Adapter):
         resumes=True,
     )
 
-    def __init__(self, *, binary: str | os.PathLike[str] | None = None, **defaults: Any) -> None:
+    def __init__(
+        self, *, binary: str | os.PathLike[str] | None = None, **defaults: Unpack["RunOptions"]
+    ) -> None:
         super().__init__(**defaults)
         self.binary = binary
         # A login, whether git can be run, and whether settings are checked belong to a whole process.

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from code_agent.adapter import (
     Adapter,
@@ -28,6 +28,22 @@ from code_agent_native.settings import KEYS, as_vendor_keys, own_settings, secon
 from code_agent_native.tuning import tuning_of
 from code_agent_native.wires import load_wire
 
+if TYPE_CHECKING:
+    from code_agent.adapter import RunOptions
+
+    class NativeOptions(RunOptions, total=False):
+        """The run options, and the keys of `vendor.native` that are in `Settings`. See docs/native.md."""
+
+        context_window: int | None
+        max_result_tokens: int | None
+        compaction: Mapping[str, Any] | None
+        max_repeats: int | None
+        vision: bool | None
+        vision_model: object
+        image_store: object
+        google_search: bool | None
+
+
 _KEYS = ("hooks", "model", *KEYS)
 _TRACED_AS = {"gemini": "gcp.gemini", "vertex": "gcp.vertex_ai", "mistral": "mistral_ai"}
 
@@ -47,7 +63,7 @@ class NativeAgent(Adapter):
         fallback=True,
     )
 
-    def __init__(self, **defaults: Any) -> None:
+    def __init__(self, **defaults: Unpack["NativeOptions"]) -> None:
         super().__init__(**as_vendor_keys(defaults))
         self._pools = Pools()
 

@@ -4,22 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import BaseModel
-
 from code_agent.adapter import Adapter, Overrides
 from code_agent.adapter.accounts import unlike_the_hosts
 from code_agent.adapter.registry import adapter_class, adapter_names
 from code_agent.errors import Advice, ConfigError, unknown
-from code_agent.options import PROFILES, Options, ToolRules
+from code_agent.options import OPTIONS, PROFILES, Options, ToolRules, overlay
+from code_agent.options.declaration import by_key, fields_set
 from code_agent.options.mcp import Server
 from code_agent.permissions.hooks import TOOL_EVENTS, TURN_EVENTS, Hook, parse_hooks
 
-_VENDORS = {"anthropic", "openai", "native"}
-_LASTING = 3
-_PER_ADAPTER = {
-    *("model", "reasoning", "profile", "temperature", "max_output_tokens", "system_prompt"),
-    *("api_key", "base_url", "auth", "vendor", "tools", "backend"),
-}
+_AGENT_LEVELS = 3
+"""The adapter's, the chain's and the agent's, which outlast any one task."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +32,7 @@ class Merged:
     unused_keys: dict[str, str] = field(default_factory=dict, repr=False)
     """The keys that were taken out of `env`, because another one pays."""
     turn_hooks: Mapping[str, Sequence[Hook]] = field(default_factory=dict)
-    """Those of the option `hooks` that are not about calls, which are in `overrides`."""
+    """The hooks for prompts, stops and compaction. Those for tool calls are in `overrides`."""
 
 
 def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
@@ -50,7 +45,7 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
     turn_hooks: dict[str, list[Hook]] = {}
     key_is_latest = False
     for level in levels:
-        given = {name: getattr(level, name) for name in level.model_fields_set}
+        given = fields_set(level)
         sections = _sections(adapter, level.vendor)
         own = sections.get(adapter.capabilities.vendor)
         section = adapter.overrides(own) if own else Overrides()
@@ -71,30 +66,25 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
         key_is_latest = bool(level.api_key) or (key_is_latest and "model" not in given)
         if level.api_key:
             values.pop("auth", None)  # it would be preferred, though it comes from an earlier level
-        elif _leaves_its_key(adapter, values, given):
+        elif _changes_provider(adapter, values, given):
             del values["api_key"]
-        if level.custom_tools:
-            earlier = [each for each in values.get("custom_tools", ()) if each not in level.custom_tools]
-            given["custom_tools"] = [*earlier, *level.custom_tools]
-        if level.output_schema is not None:
-            values.pop("output_schema", None)  # a schema is one value, not settings to merge
-        values = _by_key(values, given)
+        values = overlay(values, given)
         total = replace(
             total,
             asks=section.asks if "permission_mode" in given else total.asks,
             guard=section.guard or total.guard,
             hooks=_added(total.hooks, hooks, section.hooks),
-            own=_by_key(total.own, section.own),
+            own=by_key(total.own, dict(section.own)),
         )
     if key_is_latest and "api_key" in values and not adapter.takes_key(Options.model_construct(**values)):
         raise ConfigError(
             f"The api_key is from another provider than the model {values.get('model')}; change one of them."
         )
-    unused_keys = _rank_key_in_env(adapter, values, levels) if values.get("env") else {}
+    unused_keys = _choose_paying_key(adapter, values, levels) if values.get("env") else {}
     servers = {server.id: server for level in levels if level.mcp for server in level.mcp.servers}
     lasting = [
         server.id
-        for level in levels[:_LASTING]
+        for level in levels[:_AGENT_LEVELS]
         if level.mcp
         for server in level.mcp.servers
         if servers[server.id] == server
@@ -116,19 +106,15 @@ def one_policy(chain: Sequence[Merged], levels: Sequence[Options]) -> Merged:
     first, *others = chain
     if not others:
         return first
-    for name in sorted(
-        {"model", "api_key", "base_url"} & {n for each in levels for n in each.model_fields_set}
-    ):
-        raise ConfigError(
-            f"Each adapter of a chain has its own {name}; ",
-            Advice("per_adapter", "give it to the adapter"),
-            ".",
-        )
+    for name in sorted(name for level in levels for name in level.model_fields_set):
+        if OPTIONS[name].chain == "own":
+            advice = Advice("per_adapter", "give it to the adapter")
+            raise ConfigError(f"Each adapter of a chain has its own {name}; ", advice, ".")
     rules, hooks, guard = list(first.rules), first.overrides.hooks, first.overrides.guard
     turn_hooks = first.turn_hooks
     for other in others:
-        for name in sorted(other.options.model_fields_set - _PER_ADAPTER):
-            if _as_given(other, name) != _as_given(first, name):
+        for name in sorted(other.options.model_fields_set):
+            if OPTIONS[name].chain == "same" and _as_given(other, name) != _as_given(first, name):
                 raise _differs(name)
         for each in (each for each in other.rules if each not in rules):
             if each.auto_approve:
@@ -155,7 +141,7 @@ def _added(*tables: Mapping[str, Sequence[Hook]]) -> dict[str, list[Hook]]:
 
 
 def _joined(known: Mapping[str, Sequence[Hook]], more: Mapping[str, Sequence[Hook]]) -> dict[str, list[Hook]]:
-    """The adapters of a chain each have the agent's hooks, which must still run once."""
+    """Join hooks without duplicates: every adapter of a chain has the agent's, which must run once."""
     new = {
         event: [hook for hook in hooks if hook not in known.get(event, ())] for event, hooks in more.items()
     }
@@ -166,8 +152,8 @@ def _as_given(merged: Merged, name: str) -> object:
     return merged.options.env | merged.unused_keys if name == "env" else getattr(merged.options, name)
 
 
-def _rank_key_in_env(adapter: Adapter, values: dict[str, Any], levels: Sequence[Options]) -> dict[str, str]:
-    """Have the latest level's key pay, be it an option or in `env`. Returns the keys that leave `env`."""
+def _choose_paying_key(adapter: Adapter, values: dict[str, Any], levels: Sequence[Options]) -> dict[str, str]:
+    """Keep only the latest level's key, be it an option or in `env`. Returns the keys removed from `env`."""
     options = Options.model_construct(**values)
     names = adapter.variables(options)
     keyed = [at for at, level in enumerate(levels) if unlike_the_hosts(level.env, names.keys)]
@@ -194,7 +180,7 @@ def _rank_key_in_env(adapter: Adapter, values: dict[str, Any], levels: Sequence[
     return unused
 
 
-def _leaves_its_key(adapter: Adapter, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+def _changes_provider(adapter: Adapter, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     """Whether a level names another provider's model than the one that an earlier `api_key` came with."""
     if earlier.get("base_url") or not (
         earlier.get("api_key") and earlier.get("model") and given.get("model")
@@ -219,16 +205,19 @@ def _sections(adapter: Adapter, given: Mapping[str, dict[str, Any]]) -> dict[str
     """One level's sections by vendor. An adapter's name stands for its vendor's."""
     own, sections = adapter.capabilities.vendor, dict[str, dict[str, Any]]()
     for name, section in given.items():
-        if name in (own, adapter.name):
-            vendor = own
-        elif name in _VENDORS:
-            vendor = name
-        elif name in adapter_names():
-            vendor = adapter_class(name).capabilities.vendor
-        else:  # a misspelt section would drop its guard without a word
-            raise unknown("section", name, sorted({*_VENDORS, own, *adapter_names()}), "vendor")
+        vendor = own if name in (own, adapter.name) else _vendor_of(name, own)
         sections[vendor] = _both(sections.get(vendor), section, f"vendor.{vendor}")
     return sections
+
+
+def _vendor_of(section: str, own: str) -> str:
+    """The vendor that another adapter's section is for. It loads the installed adapters' classes."""
+    vendors = {name: adapter_class(name).capabilities.vendor for name in adapter_names()}
+    if section in vendors.values():
+        return section
+    if section not in vendors:  # a misspelt section would silently lose its guard
+        raise unknown("section", section, sorted({own, *vendors, *vendors.values()}), "vendor")
+    return vendors[section]
 
 
 def _both(first: Any, second: Any, where: str) -> Any:
@@ -251,16 +240,3 @@ def _with_earlier_hooks(
         if hooks := earlier.get(vendor, {}).get("hooks"):
             added[vendor] = section | {"hooks": _both(hooks, section.get("hooks"), f"vendor.{vendor}.hooks")}
     return added
-
-
-def _by_key(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(earlier)
-    for key, value in later.items():
-        before = merged.get(key)
-        if isinstance(value, dict) and isinstance(before, dict):
-            value = _by_key(before, value)
-        elif isinstance(value, BaseModel) and isinstance(before, type(value)):
-            given = {name: each for name, each in value if name in value.model_fields_set}
-            value = before.model_copy(update={name: each for name, each in given.items() if each is not None})
-        merged[key] = value
-    return merged

@@ -15,7 +15,7 @@ from code_agent._sandbox.machine import Wrap, sandbox_support
 from code_agent._system.loading import loading
 from code_agent.adapter import Adapter, Step
 from code_agent.errors import Advice, ConfigError, Part, Setting, UnsupportedError, unknown
-from code_agent.options import Options
+from code_agent.options import OPTIONS, Options
 from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, MEMORY, OUTPUT, SHELL, TEAM, WRITERS
 from code_agent.permissions.hooks import TOOL_EVENTS
 from code_agent.permissions.policy import Policy
@@ -117,10 +117,11 @@ def check_used(plan: Plan, levels: Sequence[Options]) -> None:
     A default of the agent's may be meant for its other runs.
     """
     options, given = plan.options, levels[-1].model_fields_set
-    if "include_ignored" in given and options.include_ignored and not (plan.mirror or options.team):
-        raise ConfigError('include_ignored fills a private copy; pass isolation="worktree" too.')
-    if "check_timeout" in given and not options.check:
-        raise ConfigError("check_timeout is the time that the check may take; pass check too.")
+    for name in sorted(given):
+        if (needs := OPTIONS[name].needs) and getattr(options, name):
+            others, error = needs
+            if all(getattr(options, other) == OPTIONS[other].default for other in others):
+                raise ConfigError(error)
     if options.permission_mode == "permissive" and "network" in given and not options.network:
         raise ConfigError("permissive mode cannot close the network; use auto mode, or leave network out.")
 

@@ -21,7 +21,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Unpack
 
 from code_agent._system.callbacks import invoke
 from code_agent._system.footprints import Footprint
@@ -45,6 +45,9 @@ from code_agent.permissions.calls import ESCALATE, SHELL, Allow, Call, Decision,
 from code_agent.permissions.hooks import TOOL_EVENTS, Hook, parse_hooks
 from code_agent.permissions.protected import MIN_KEY_LENGTH
 from code_agent.tools.tool import Tool, ToolOutput
+
+if TYPE_CHECKING:
+    from code_agent.run_options import RunOptions as RunOptions
 
 __all__ = [
     "ESCALATE",
@@ -319,7 +322,7 @@ class Adapter(ABC):
     name: ClassVar[str]
     capabilities: ClassVar[Capabilities]
 
-    def __init__(self, **defaults: Any) -> None:
+    def __init__(self, **defaults: Unpack["RunOptions"]) -> None:
         """Take `api_key`, `base_url` and any run option as a default."""
         self.defaults = parse_options(defaults)
 

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, finalize
 
 from code_agent._mcp.bridge import Bridge
 from code_agent._runtime.merge import Merged, merge, one_policy
-from code_agent._runtime.pool import Pool
 from code_agent._runtime.slots import Slots, close_if_idle
 from code_agent._system.loading import loading
 from code_agent._system.loops import block_on, on_loop, shielded
@@ -31,8 +31,27 @@ from code_agent.tools.tool import Tool
 if TYPE_CHECKING:
     from code_agent._features.checkpoints import Checkpoints
     from code_agent._runtime.feature import PreparedTask
+    from code_agent._runtime.pool import Pool
     from code_agent._runtime.resources import Resources
-    from code_agent._runtime.usage import Budget
+    from code_agent._runtime.usage import Budget, load_prices
+    from code_agent.run_options import RunOptions
+
+# Besides `Agent`, what code that is built on agents needs, as fleets and batches are.
+__all__ = ["Agent", "AnyTool", "Budget", "Checkpoints", "Merged", "PreparedTask", "load_prices", "merge"]
+_LOADED_ON_USE = {
+    "Budget": "code_agent._runtime.usage",
+    "load_prices": "code_agent._runtime.usage",
+    "Checkpoints": "code_agent._features.checkpoints",
+    "PreparedTask": "code_agent._runtime.feature",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LOADED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LOADED_ON_USE[name]), name)
+
 
 AnyTool = TypeVar("AnyTool", bound=Callable[..., Any] | Tool)
 
@@ -59,7 +78,7 @@ class Agent:
         *,
         max_concurrency: int | None = None,
         store: Store | None = _DEFAULT_STORE,
-        **defaults: Any,
+        **defaults: Unpack["RunOptions"],
     ) -> None:
         """Use `create_agent`. `shared` is what a config file sets for all the adapters of its chain."""
         if max_concurrency is not None and (type(max_concurrency) is not int or max_concurrency < 1):
@@ -82,10 +101,10 @@ class Agent:
         self.times_closed = 0
         """How often it was closed, so that work which began before can tell."""
         self._begin()
-        _agents.add(self)
 
     def _begin(self) -> None:
-        """Make all that belongs to this process."""
+        """Create the state that belongs to this process. A forked child calls this again."""
+        _agents.add(self)
         self._slots = Slots(self._max_concurrency)
         self._bridge = Bridge()
         self._loops: WeakKeyDictionary[asyncio.AbstractEventLoop, Pool] = WeakKeyDictionary()
@@ -99,15 +118,15 @@ class Agent:
     def capabilities(self) -> Capabilities:
         return self.adapter.capabilities
 
-    async def run(self, prompt: Prompt, **options: Any) -> Task:
+    async def run(self, prompt: Prompt, **options: Unpack["RunOptions"]) -> Task:
         """Start a task. What is wrong with the call raises here; later faults are in the Result."""
         return await self.start(prompt, options)
 
-    async def prompt(self, prompt: Prompt, **options: Any) -> Result:
+    async def prompt(self, prompt: Prompt, **options: Unpack["RunOptions"]) -> Result:
         """Run a task and wait for it. Cancelling this cancels the task."""
         return await (await self.run(prompt, **options)).wait_or_cancel()
 
-    def prompt_sync(self, prompt: Prompt, **options: Any) -> Result:
+    def prompt_sync(self, prompt: Prompt, **options: Unpack["RunOptions"]) -> Result:
         """`prompt` for code that is not async. Any number of threads may call it."""
         here = asyncio._get_running_loop()
         if here and any(task._loop is here for task in list(_running)):
@@ -116,12 +135,12 @@ class Agent:
             )
         return block_on(self.prompt(prompt, **options))
 
-    def conversation(self, **options: Any) -> Conversation:
+    def conversation(self, **options: Unpack["RunOptions"]) -> Conversation:
         """Several turns on a live connection. `options` are the defaults of each."""
         parse_options(options)
-        return Conversation(self, self.sessions if self._stores else Sessions(MemoryStore()), options)
+        return Conversation(self, self.sessions if self._stores else Sessions(MemoryStore()), dict(options))
 
-    async def warm(self, **options: Any) -> None:
+    async def warm(self, **options: Unpack["RunOptions"]) -> None:
         """Open a spare connection for one task with these options, so that it starts at once."""
         closes = self.times_closed
         prepared = await asyncio.to_thread(self.prepare, "-", options)
@@ -206,7 +225,7 @@ class Agent:
         budget: "Budget | None" = None,
         checkpoints: "Checkpoints | None" = None,
     ) -> Task:
-        """Start what `prepare` gave."""
+        """Start a task that `prepare` has checked."""
         return await self._launch(
             prepared, self.sessions, self.times_closed, budget=budget, checkpoints=checkpoints
         )
@@ -261,9 +280,7 @@ class Agent:
             await recorder.aclose()
             raise
         task = Task(run, self._remember)
-        with self._lock:
-            _running.add(task)
-            self._tasks[task.id] = task
+        self._track(task, task.id)
         if closes != self.times_closed:
             task.stop()
         try:
@@ -273,8 +290,8 @@ class Agent:
             raise
         return task
 
-    def standing(self) -> list[Merged]:
-        """What holds for each adapter of the chain before a run's own options."""
+    def merged_defaults(self) -> list[Merged]:
+        """The merged defaults of each adapter of the chain, without any run's options."""
         return [merge(each, [each.defaults, self.shared, self.defaults]) for each in self.adapters]
 
     def _resources(self, *, live: bool) -> "Resources":
@@ -289,7 +306,9 @@ class Agent:
             live=live,
         )
 
-    def _pool(self) -> Pool:
+    def _pool(self) -> "Pool":
+        from code_agent._runtime.pool import Pool  # it imports most of the runtime
+
         loop = asyncio.get_running_loop()
         with self._lock:
             return self._loops.setdefault(loop, Pool())
@@ -320,10 +339,18 @@ class Agent:
         with self._lock:
             self._remembered.pop(task, None)
 
+    def _track(self, task: Task, key: str) -> None:
+        with self._lock:
+            _running.add(task)
+            self._tasks[key] = task
+
+    def _untrack(self, task: Task) -> None:
+        _running.discard(task)
+
     def _remember(self, task: Task, result: Result) -> None:
         size = _size(task, result)
+        self._untrack(task)
         with self._lock:
-            _running.discard(task)
             self._remembered[task] = size
             held = sum(self._remembered.values())
             while len(self._remembered) > REMEMBERED_TASKS or (
@@ -345,7 +372,7 @@ def _size(task: Task, result: Result) -> int:
     return size
 
 
-def _discard_pools(loops: Mapping[asyncio.AbstractEventLoop, Pool]) -> None:
+def _discard_pools(loops: Mapping[asyncio.AbstractEventLoop, "Pool"]) -> None:
     """When an agent is dropped, so that an agent for each task leaves no spares behind."""
     for loop, spares in list(loops.items()):
         with suppress(RuntimeError):  # a loop that has closed took its connections with it
@@ -354,7 +381,7 @@ def _discard_pools(loops: Mapping[asyncio.AbstractEventLoop, Pool]) -> None:
 
 def _after_fork() -> None:
     """The parent's tasks and event loops do not run here, so nothing may wait for them."""
-    for agent in _agents:
+    for agent in list(_agents):
         _parents.append((agent, dict(vars(agent))))
         agent._begin()
 

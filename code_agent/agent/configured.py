@@ -11,39 +11,38 @@ from code_agent.adapter.choices import Choice, adapter_from, agent_spelling, con
 from code_agent.adapter.registry import adapter_class, adapter_names
 from code_agent.agent import Agent
 from code_agent.errors import ConfigError, Part
-from code_agent.options import parse_options
+from code_agent.options import AGENT_ONLY, OPTIONS, parse_options, spellings
 
 log = logging.getLogger("code_agent")
 
-_AGENT_KEYS = {"max_concurrency", "store"}
-_ONE_VENDORS = {"api_key", "apiKey", "base_url", "baseUrl", "model", "binary"}
-"""What a config's own adapter keeps to itself when the caller names another."""
+_FOR_ONE_VENDOR = {"binary", *spellings(name for name, option in OPTIONS.items() if option.chain == "own")}
+"""The keys of a config that are dropped when the caller names another adapter than the config's."""
 
 
 def local_agent(choice: Choice | Sequence[Choice] | None = None, /, **defaults: Any) -> Agent:
-    """As `create_agent`, but a config's fleet is passed over."""
+    """As `create_agent`, but it ignores a config's `temporal`."""
     return from_config(choice, defaults, lambda temporal, choice, defaults: None)
 
 
 def from_config(
     choice: Choice | Sequence[Choice] | None,
     defaults: dict[str, Any],
-    elsewhere: Callable[[object, object, dict[str, Any]], Agent | None],
+    remote: Callable[[object, object, dict[str, Any]], Agent | None],
 ) -> Agent:
-    """`elsewhere` gets the config's `temporal`, its rest and the defaults. It may give another agent."""
+    """`remote` gets the config's `temporal`, its other keys and the defaults. It may return an agent."""
     defaults = agent_spelling(defaults)
     if choice is None:
         choice = user_config() or {}
     if path := config_path(choice):
         with reading(path) as content:
-            return from_config(content, defaults, elsewhere)
+            return from_config(content, defaults, remote)
     if isinstance(choice, list | tuple):
         choice = {"adapter": choice}
     written = None
     if isinstance(choice, Mapping):
         choice = dict(choice)
         written = choice.pop("temporal", None)
-    if agent := elsewhere(written, choice, defaults):
+    if agent := remote(written, choice, defaults):
         return agent
     if isinstance(choice, Mapping):
         return _from_mapping(agent_spelling(choice), defaults)
@@ -51,24 +50,24 @@ def from_config(
 
 
 def _from_mapping(options: dict[str, Any], defaults: dict[str, Any]) -> Agent:
-    defaults = {key: options.pop(key) for key in _AGENT_KEYS & options.keys()} | defaults
+    defaults = {key: options.pop(key) for key in options.keys() & AGENT_ONLY} | defaults
     written, named = options.pop("adapter", None), defaults.pop("adapter", None)
     if isinstance(written, list | tuple):
         chain = [adapter_from(each) for each in written]
         if named:
             if named not in [each.name for each in chain] or len(chain) > 1:
-                options = {key: value for key, value in options.items() if key not in _ONE_VENDORS}
+                options = {key: value for key, value in options.items() if key not in _FOR_ONE_VENDOR}
             chain = [each for each in chain if each.name == named] or [adapter_from(named)]
         return Agent(chain, parse_options(options), **defaults)
     if named and written and str(written).strip() != named:
-        options = {key: value for key, value in options.items() if key not in _ONE_VENDORS}
+        options = {key: value for key, value in options.items() if key not in _FOR_ONE_VENDOR}
     if named or written is not None:
         return Agent(adapter_from({**options, "adapter": named or written}), **defaults)
     return _first_with_credentials(options, defaults)
 
 
 def _first_with_credentials(options: dict[str, Any], defaults: dict[str, Any]) -> Agent:
-    level = parse_options({key: value for key, value in defaults.items() if key not in _AGENT_KEYS})
+    level = parse_options({key: value for key, value in defaults.items() if key not in AGENT_ONLY})
     if level.api_key or parse_options(options).api_key:
         raise ConfigError("With api_key, name the adapter too, so that the key goes to the right vendor.")
     adapters = sorted(

@@ -7,20 +7,23 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from code_agent._system.loops import shielded
 from code_agent.agent import Agent
 from code_agent.batch.folder import OutputFolder
 from code_agent.batch.lines import Tasks, checked_lines
-from code_agent.batch.local import Batch, BatchSummary, Record
+from code_agent.batch.local import Batch, BatchSummary, ResultRecord
 from code_agent.batch.remote import FleetBatch
 from code_agent.errors import ConfigError
 from code_agent.fleet.agent import FleetAgent
 from code_agent.fleet.request import check_defaults
 from code_agent.options import parse_options
 
-__all__ = ["Batch", "BatchSummary", "Record", "opened", "run_batch"]
+if TYPE_CHECKING:
+    from code_agent.run_options import RunOptions
+
+__all__ = ["Batch", "BatchSummary", "ResultRecord", "opened", "run_batch"]
 
 CONCURRENCY = 4
 
@@ -33,8 +36,8 @@ async def run_batch(
     concurrency: int = CONCURRENCY,
     budget_usd: float | None = None,
     budget_tokens: int | None = None,
-    on_result: Callable[[Record], Any] | None = None,
-    **options: Any,
+    on_result: Callable[[ResultRecord], Any] | None = None,
+    **options: Unpack["RunOptions"],
 ) -> BatchSummary:
     """Run the tasks that the folder `out` does not show as finished. See docs/batch.md.
 
@@ -66,15 +69,15 @@ async def opened(
     if usd is not None and not (type(usd) in (int, float) and 0 < usd < math.inf):
         raise ConfigError("budget_usd must be a number above 0.")
     kind: type[Batch] = Batch
-    levels = [options]
+    levels: list[Mapping[str, Any]] = [options]
     if isinstance(agent, FleetAgent):
         kind = FleetBatch
         await asyncio.to_thread(check_defaults, None, levels)
     else:
         parse_options(options)  # a bad one is no line's fault
-        if not any("isolation" in each.options.model_fields_set for each in agent.standing()):
+        if not any("isolation" in each.options.model_fields_set for each in agent.merged_defaults()):
             levels.insert(0, {"isolation": "worktree"})
-    # As a cost limit, the budget has a model without a price refused now.
+    # Passing the budget as a cost limit makes the checks refuse a model with no known price.
     lines = await checked_lines(agent, tasks, [{"max_cost_usd": usd}, *levels])
     folder, held = OutputFolder(Path(out).expanduser().absolute()), ExitStack()
     # One thread keeps the writes in order, and lets go of the folder only after the last of them.

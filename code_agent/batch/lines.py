@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from code_agent.agent import Agent
 from code_agent.errors import ConfigError, Part, UnsupportedError
 from code_agent.fleet.agent import FleetAgent
-from code_agent.options import Options
+from code_agent.options import OPTIONS, Options
 from code_agent.options.file import FORMATS, slip
 
 Tasks = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
@@ -35,20 +35,20 @@ _HEADER = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class BatchLine:
     """A task that has passed every check."""
 
     number: int
     id: str
     key: str
-    """What a rerun knows it by: its content and its folder, but not its place in the file."""
+    """Identifies it in a rerun: a hash of its content and its folder, but not of its line number."""
     prompt: Any
     options: dict[str, Any]
     place: list[Any]
     """Its folder, or on a fleet its URL and ref."""
 
 
-async def checked_lines(agent: Agent, tasks: Tasks, levels: Levels) -> list[Line]:
+async def checked_lines(agent: Agent, tasks: Tasks, levels: Levels) -> list[BatchLine]:
     """Raises one ConfigError for all the bad lines. `levels` are the options that each line overrides."""
     from_file = isinstance(tasks, str | os.PathLike)
     if isinstance(tasks, str | os.PathLike):
@@ -79,7 +79,7 @@ class _Checker:
         self._resumed: dict[str, int] = {}
         self._alike: Counter[str] = Counter()
 
-    async def check(self, number: int, entry: object) -> Line:
+    async def check(self, number: int, entry: object) -> BatchLine:
         entry = {"prompt": entry} if isinstance(entry, str) else entry
         if not isinstance(entry, Mapping) or entry.get("prompt") is None:
             raise ConfigError(f'It needs a "prompt", as in {_EXAMPLE}.')
@@ -95,7 +95,7 @@ class _Checker:
         digest = await asyncio.to_thread(_digest, [id, prompt, options, *place])
         self._alike[digest] += 1
         repeat = f"-{self._alike[digest]}" if self._alike[digest] > 1 else ""
-        return Line(number, id or digest[:8] + repeat, digest + repeat, prompt, options, place)
+        return BatchLine(number, id or digest[:8] + repeat, digest + repeat, prompt, options, place)
 
     async def _place(self, number: int, prompt: Any, levels: Levels) -> list[Any]:
         """Where the line would run, once it has passed the checks that can be made here."""
@@ -108,8 +108,8 @@ class _Checker:
         return [str(plan.repo_path)]
 
     async def _check_session(self, number: int, options: Options) -> None:
-        if options.session_id is not None:
-            raise ConfigError("A task may run again, so it cannot name its session; leave session_id out.")
+        if named := [name for name in options.model_fields_set if OPTIONS[name].session == "names"]:
+            raise ConfigError(f"A task may run again, so it cannot name its session; leave {named[0]} out.")
         if options.resume is None:
             if options.fork:
                 raise ConfigError("fork needs resume, the id of the session to branch from.")

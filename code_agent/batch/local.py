@@ -11,19 +11,18 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from code_agent._runtime.usage import Budget, load_prices
 from code_agent._system.callbacks import invoke
 from code_agent._system.loops import shielded
-from code_agent.agent import Agent
+from code_agent.agent import Agent, Budget, load_prices
 from code_agent.batch.folder import OutputFolder, Spending
-from code_agent.batch.lines import Levels, Line
+from code_agent.batch.lines import BatchLine, Levels
 from code_agent.errors import CodeAgentError, TaskError
 from code_agent.result import Result
 from code_agent.task import Task
 
 log = logging.getLogger("code_agent")
 
-Record = dict[str, Any]
+ResultRecord = dict[str, Any]
 """One line of results.jsonl."""
 
 
@@ -56,7 +55,7 @@ class Batch:
     def __init__(
         self,
         agent: Agent,
-        lines: list[Line],
+        lines: list[BatchLine],
         levels: Levels,
         folder: OutputFolder,
         disk: ThreadPoolExecutor,
@@ -91,7 +90,7 @@ class Batch:
             over_budget=self._exhausted() is not None,
         )
 
-    async def run(self, on_result: Callable[[Record], Any] | None) -> BatchSummary:
+    async def run(self, on_result: Callable[[ResultRecord], Any] | None) -> BatchSummary:
         lines, count = iter(self._pending), min(self._concurrency, len(self._pending))
         workers = [asyncio.create_task(self._work(lines, on_result)) for _ in range(count)]
         try:
@@ -113,7 +112,9 @@ class Batch:
         for task in self.running:
             task.stop()
 
-    async def _work(self, lines: Iterator[Line], on_result: Callable[[Record], Any] | None) -> None:
+    async def _work(
+        self, lines: Iterator[BatchLine], on_result: Callable[[ResultRecord], Any] | None
+    ) -> None:
         for line in lines:
             if self.cancelled or self._agent.times_closed != self._closes or not self._may_start(line):
                 return
@@ -128,16 +129,16 @@ class Batch:
                 except Exception:
                     log.exception("on_result raised; the batch goes on.")
 
-    def _may_start(self, line: Line) -> bool:
+    def _may_start(self, line: BatchLine) -> bool:
         return not self._exhausted()
 
-    async def _start(self, line: Line) -> Task:
+    async def _start(self, line: BatchLine) -> Task:
         self.running.append(
             task := await self._agent.start(line.prompt, *self._levels, line.options, budget=self._budget)
         )
         return task
 
-    async def _attempt(self, line: Line) -> tuple[Record, bytes | None]:
+    async def _attempt(self, line: BatchLine) -> tuple[ResultRecord, bytes | None]:
         try:
             task = await self._start(line)
         except Exception as error:  # what was checked has changed since, such as a folder that is gone
@@ -148,18 +149,18 @@ class Batch:
         async for event in task.stream:
             # After each reply, so that a kill loses no more than the requests in flight.
             if event.type == "metric" and event.name == "output_tokens":
-                await self._note()
+                await self._save_spending()
         result = await task.wait()
         self.running.remove(task)
         self._settled += Spending.of(result.usage)
         self._agent.forget(task)
-        await self._note()
+        await self._save_spending()
         return self._record(line, result), result.patch
 
-    async def _note(self) -> None:
+    async def _save_spending(self) -> None:
         await self._save(self._folder.note, self._spent())
 
-    def _record(self, line: Line, result: Result | None) -> Record:
+    def _record(self, line: BatchLine, result: Result | None) -> ResultRecord:
         return _record(line) | (_outcome(result) if result else {})
 
     async def _save(self, write: Callable[..., None], *arguments: Any) -> bool:
@@ -178,7 +179,7 @@ class Batch:
         return self._budget.exhausted(self._spent().usage) if self._budget else None
 
 
-def _record(line: Line) -> Record:
+def _record(line: BatchLine) -> ResultRecord:
     """The record of a task that did not start. It has every key, so that all lines are alike."""
     later = (
         "task_id session_id adapter repo_path applied patch files change outside_patch unrestorable team "
@@ -188,7 +189,7 @@ def _record(line: Line) -> Record:
     return {**known, **dict.fromkeys(later.split()), "key": line.key}
 
 
-def _outcome(result: Result) -> Record:
+def _outcome(result: Result) -> ResultRecord:
     output = result.output
     if isinstance(output, BaseModel):
         output = None

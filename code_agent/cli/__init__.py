@@ -8,9 +8,9 @@ import argparse
 import atexit
 import gc
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from code_agent.cli import exits
 from code_agent.cli.ui.screen import OutputLost, escaped, note
@@ -43,6 +43,14 @@ class _Version(argparse.Action):
 
 
 class _Parser(argparse.ArgumentParser):
+    add_arguments: Callable[[argparse.ArgumentParser], None] | None = None
+    """Called only for the command that was chosen, since the options' flags need pydantic."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.add_arguments:
+            self.add_arguments(self)
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
         super().error(escaped(message))  # it may quote a file's name, from a glob
 
@@ -55,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         module = import_module(f"{__name__}.commands.{name}")
         command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(main=module.main)
-        module.add_arguments(command)
+        command.add_arguments = module.add_arguments
     return parser
 
 

@@ -11,14 +11,6 @@ if TYPE_CHECKING:
     from code_agent.permissions.calls import Cause
     from code_agent.result import Denial
 
-_FLAGS = {
-    "repo_path": "--repo",
-    "additional_directories": "--add-dir",
-    "permission_mode": "--mode",
-    "max_cost_usd": "--max-cost",
-    "max_total_tokens": "--max-tokens",
-    "stall_timeout": "stall_timeout",
-}
 _ADVICE = {
     "approver": "run on a terminal",
     "api_key": "put api_key in a config file",
@@ -32,6 +24,7 @@ _ADVICE = {
 
 def in_flags(error: CodeAgentError, from_config: Collection[str] = ()) -> str:
     """The error's message for someone who has flags. The options `from_config` keep their names."""
+    from code_agent.options import OPTIONS
 
     def words(part: Part) -> str:
         if isinstance(part, Advice):
@@ -39,7 +32,12 @@ def in_flags(error: CodeAgentError, from_config: Collection[str] = ()) -> str:
         if not isinstance(part, Setting) or part.option in from_config:
             return str(part)
         section, _, key = part.option.rpartition(".")
-        flag = _FLAGS.get(key, f"--{key.replace('_', '-')}")
+        if section or key not in OPTIONS:
+            flag = f"--{key.replace('_', '-')}"
+        elif declared := OPTIONS[key].flag:
+            flag = declared.name
+        else:
+            return str(part)
         if isinstance(part.value, str):
             return f"{flag} {part.value}"
         return f"{flag} or {part.option}" if section else flag

@@ -8,13 +8,15 @@ from code_agent.cli.choice import choose, standing
 from code_agent.cli.flags import rules_and_folders, settings
 from code_agent.create import create_agent
 from code_agent.errors import ConfigError
+from code_agent.options import OPTIONS
 from code_agent.options.file import read_config
 
-_KEPT = (
-    *("repo_path", "additional_directories", "env", "isolation", "permission_mode", "approval_timeout"),
-    *("network", "private_addresses", "sandbox", "trust_repo", "memory"),
-    *("max_turns", "max_cost_usd", "max_total_tokens", "timeout"),
-)
+_KEPT = [
+    name
+    for name, option in OPTIONS.items()
+    if option.chain == "same" and option.merge != "combine" and not (option.session or option.python_only)
+]
+"""The options that stay as they are when the chat changes adapter."""
 
 
 class Vendors:
@@ -48,5 +50,5 @@ class Vendors:
 
 
 def title(agent: Agent) -> str:
-    model = agent.standing()[0].options.model
+    model = agent.merged_defaults()[0].options.model
     return agent.adapter.name + (f" ({model})" if model else "")

@@ -39,7 +39,7 @@ def names_an_adapter(config: Path | None) -> bool:
 
 def standing(agent: Agent) -> Merged:
     """What holds for a task of this agent before the run's own options."""
-    return one_policy(agent.standing(), [])
+    return one_policy(agent.merged_defaults(), [])
 
 
 def written_rules(merged: Merged) -> ToolRules:

@@ -12,19 +12,21 @@ from code_agent.errors import ConfigError
 
 if TYPE_CHECKING:
     from code_agent._runtime.merge import Merged
+    from code_agent.options.declaration import Flag
     from code_agent.prompts import Prompt
 
-LIMITS = {
-    "max_turns": ("--max-turns", "N", count, "model requests"),
-    "max_cost_usd": ("--max-cost", "USD", amount, "dollars, at list prices"),
-    "max_total_tokens": ("--max-tokens", "N", count, "tokens, in and out"),
-    "timeout": ("--timeout", "SECONDS", amount, "seconds"),
+_KINDS: dict[str, dict[str, Any]] = {
+    "text": {"type": filled},
+    "list": {"type": filled, "action": "append"},
+    "file": {"type": filled, "action": Once},
+    "count": {"type": count},
+    "amount": {"type": amount},
+    "switch": {"action": argparse.BooleanOptionalAction},
+    "on": {"action": "store_true", "default": None},
 }
-_OPTIONS = (
-    *("model", "reasoning", "repo_path", "permission_mode", "network", "sandbox", "trust_repo", "mcp"),
-    *("debug", "memory", "isolation", "include_ignored"),
-    *LIMITS,
-)
+"""What argparse needs for each `Flag.kind`."""
+_NOT_PASSED_AS_GIVEN = ("additional_directories", "resume", "fork")
+"""The first adds to the config file's list, and the others need a look in the store."""
 _RULES = {
     "allow": "offer only the tools named by --allow",
     "deny": "never run it, in any mode",
@@ -33,8 +35,15 @@ _RULES = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, *without: str) -> None:
-    """The flags that other commands share. Those in `without` are refused, and keep their defaults."""
+def option_flags(*groups: str) -> "dict[str, Flag]":
+    """The declared flags in these groups, by their option's name."""
+    from code_agent.options import OPTIONS
+
+    return {name: it.flag for name, it in OPTIONS.items() if it.flag and it.flag.group in groups}
+
+
+def add_flags(parser: argparse.ArgumentParser, *without: str, check: bool = False) -> None:
+    """The flags that commands share. Those in `without` are refused, and keep their defaults."""
 
     def add(group: Any, name: str, **more: Any) -> None:
         action = (argparse.ArgumentParser() if name in without else group).add_argument(name, **more)
@@ -43,41 +52,28 @@ def add_flags(parser: argparse.ArgumentParser, *without: str) -> None:
     def flag(group: Any, name: str, metavar: str, text: str, **more: Any) -> None:
         add(group, name, metavar=metavar, help=text, type=filled, **more)
 
-    def switch(group: Any, name: str, text: str) -> None:
-        group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
+    def declared(group: Any, title: str) -> None:
+        for option, each in option_flags(title).items():
+            value = {"metavar": each.metavar} if each.metavar else {}
+            add(group, each.name, dest=option, help=each.help, **value, **_KINDS[each.kind])
 
+    if check:
+        declared(parser, "check")
     flag(parser, "--adapter", "NAME", "claude, codex or native (default: the first with credentials)")
-    flag(parser, "--model", "NAME", "the model (default: the adapter's)")
-    flag(parser, "--reasoning", "LEVEL", "off, low, medium or high")
-    flag(parser, "--repo", "DIR", "the workspace (default: the current folder)", dest="repo_path")
-    flag(parser, "--add-dir", "DIR", "one more folder for the workspace", action="append", default=[])
-    flag(parser, "--isolation", "KIND", "worktree to work in a private copy; `code-agent apply` follows")
-    flag(parser, "--include-ignored", "PATH", "an ignored path for the copy, such as .venv", action="append")
+    declared(parser, "main")
     flag(parser, "--config", "FILE", "a TOML, JSON or YAML file, in place of your own", action=Once)
     add(parser, "--json", action="store_true", help="print one event a line, and nothing else")
-    debug = "log each step and decision on standard error"
-    parser.add_argument("--debug", action="store_true", default=None, help=debug)
     flag(parser, "--image", "PATH|URL", "a picture for the prompt", action="append", default=[])
-    flag(parser, "--mcp", "FILE", 'a file of MCP servers, with "mcpServers"', action=Once)
-    schema = "a JSON Schema; the answer goes to standard output, and the transcript to standard error"
-    flag(parser, "--output-schema", "FILE", schema)
-    sessions = parser.add_argument_group("sessions")
-    flag(sessions, "--resume", "SESSION", "an id, a unique prefix, or last for this folder's latest")
-    add(sessions, "--fork", action="store_true", help="with --resume, go on in a copy of it")
+    declared(sessions := parser.add_argument_group("sessions"), "sessions")
     sessions.add_argument("--no-store", action="store_true", help="keep nothing: no resume and no undo")
-    switch(sessions, "--memory", "let the model save and recall notes about this repo")
     limits = parser.add_argument_group("limits", "The task fails, with its changes kept, once it has used:")
-    for option, (name, metavar, check, text) in LIMITS.items():
-        limits.add_argument(name, metavar=metavar, type=check, help=text, dest=option)
+    declared(limits, "limits")
     permissions = parser.add_argument_group(
         "permissions", "A RULE is like Bash, 'Bash(git push:*)' or 'Read(.env)'. Repeat a flag for more."
     )
-    flag(permissions, "--mode", "MODE", "strict, auto (default) or permissive", dest="permission_mode")
+    declared(permissions, "permissions")
     for kind, text in _RULES.items():
         flag(permissions, f"--{kind.replace('_', '-')}", "RULE", text, action="append")
-    switch(permissions, "--network", "open the network to commands, and let the web tools run")
-    flag(permissions, "--sandbox", "KIND", "auto (default), or external if this container is the boundary")
-    switch(permissions, "--trust-repo", "load the repo's hooks, MCP servers and settings")
 
 
 def fleet_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -92,7 +88,8 @@ def fleet_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _flags(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    names = option_flags("main", "sessions", "limits", "permissions").keys() - _NOT_PASSED_AS_GIVEN
+    given = {name: value for name in sorted(names) if (value := getattr(args, name)) is not None}
     if args.output_schema:
         given["output_schema"] = _schema(args.output_schema)
     return given
@@ -108,7 +105,13 @@ def rules_and_folders(args: argparse.Namespace, merged: "Merged") -> dict[str, A
         rules["auto_approve"] = [*written_rules(merged).auto_approve, *args.auto_approve]
     if args.network is False and merged.options.permission_mode == "permissive":
         raise ConfigError("permissive mode cannot close the network; pass --mode auto, or drop --no-network.")
-    return {"tools": rules, "additional_directories": [*merged.options.additional_directories, *args.add_dir]}
+    return {
+        "tools": rules,
+        "additional_directories": [
+            *merged.options.additional_directories,
+            *(args.additional_directories or ()),
+        ],
+    }
 
 
 def settings(args: argparse.Namespace) -> tuple[Path | None, str | None, dict[str, Any]]:
@@ -128,7 +131,7 @@ def settings(args: argparse.Namespace) -> tuple[Path | None, str | None, dict[st
 
         here = standing(choose(config, adapter, **given)).options.repo_path
         session = with_sessions(lambda sessions: find(sessions, args.resume, here))
-        given = {"repo_path": session.repo_path, **given, "resume": session.id, "fork": args.fork}
+        given = {"repo_path": session.repo_path, **given, "resume": session.id, "fork": bool(args.fork)}
         # A conversation goes to another vendor only when someone has said so.
         if not adapter and not names_an_adapter(config):
             adapter = session.adapter

@@ -106,7 +106,8 @@ def fleet_agent(args: argparse.Namespace, options: dict[str, Any]) -> "FleetAgen
 
     if args.mcp:
         raise ConfigError("A worker starts only its own MCP servers; name one with --mcp-server, not --mcp.")
-    options = options | {"resume": args.resume, "fork": args.fork, "additional_directories": args.add_dir}
+    options = options | {"resume": args.resume, "fork": args.fork}
+    options |= {"additional_directories": args.additional_directories}
     options |= {"ref": args.ref, "custom_tools": args.custom_tools, "mcp": args.servers}
     check_defaults(None, [options])  # a bad flag is not the file's fault
     show_log()

@@ -15,19 +15,17 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
-from code_agent._features.checkpoints import Checkpoints
-from code_agent._runtime.usage import Budget
 from code_agent._workspace.worktree import remove_tree
 from code_agent.adapter import Adapter
-from code_agent.agent import Agent
+from code_agent.agent import Agent, Budget, Checkpoints
 from code_agent.errors import CodeAgentError, ConfigError, TaskError, UnsupportedError
 from code_agent.fleet import cloning
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.connection import reason
-from code_agent.fleet.log import Log, patiently
+from code_agent.fleet.log import TaskLog, with_retries
 from code_agent.fleet.outbox import Outbox
-from code_agent.fleet.record import ENDED_OUTSIDE, Record, Word
-from code_agent.fleet.request import Request
+from code_agent.fleet.request import TaskRequest
+from code_agent.fleet.state import ENDED_OUTSIDE, ControlMessage, LogState
 from code_agent.fleet.workflows import Job, Summary, gave_up
 from code_agent.prompts import carry_on
 from code_agent.sessions.records import Message
@@ -41,17 +39,17 @@ _MOVED = "Its worker was shut down, or lost touch with the server."
 Agents = dict[tuple[Adapter, ...], Agent]
 
 
-class Shift:
+class Attempt:
     """One attempt at a task, with all that surrounds its run: the clone, the log and the heartbeats."""
 
     def __init__(self, job: Job, ceiling: Ceiling, agents: Agents, *, stores: bool) -> None:
         self._job, self._ceiling, self._agents, self._stores = job, ceiling, agents, stores
         info = activity.info()
         self._number, self._id = info.attempt, f"{info.workflow_run_id}/{info.activity_id}"
-        self._log = Log(activity.client(), job.task_id, info.task_queue)
+        self._log = TaskLog(activity.client(), job.task_id, info.task_queue)
         self._seconds: float = next(iter(info.heartbeat_details), 0.0)
         """How long the task has run. The log does not have the time since its last entry."""
-        self._run: Task | None = None
+        self._task: Task | None = None
         self._starting: asyncio.Task[Task] | None = None
         self._listening: asyncio.Task[None] | None = None
         self._cancelled = self._leaving = self._drained = False
@@ -63,7 +61,7 @@ class Shift:
         working = asyncio.create_task(self._work())
         patience, stopped = max(self._job.heartbeat_timeout, 1), math.inf
         while not working.done():
-            activity.heartbeat(self._outbox.checkpoints.seconds if self._run else self._seconds)
+            activity.heartbeat(self._outbox.checkpoints.seconds if self._task else self._seconds)
             try:
                 await asyncio.wait([working], timeout=patience / 4)
             except asyncio.CancelledError:
@@ -74,7 +72,7 @@ class Shift:
             if activity.is_worker_shutdown() and time.monotonic() - stopped > patience:
                 working.cancel()  # or a drain would wait for ever for a server that is away
         if working.cancelled():
-            raise _passed_on(_MOVED)
+            raise _retry_elsewhere(_MOVED)
         try:
             return working.result()
         except Exception as error:
@@ -85,9 +83,9 @@ class Shift:
         why = reason(error)
         with suppress(RPCError):
             await self._log.tell(
-                Word("left", self._id, why, self._number, code=None if self._drained else "crashed")
+                ControlMessage("left", self._id, why, self._number, code=None if self._drained else "crashed")
             )
-        last = not self._drained and self._number - len(self._log.record.drains) > self._job.attempts
+        last = not self._drained and self._number - len(self._log.state.drains) > self._job.attempts
         category = (
             error.category if isinstance(error, ApplicationError) else ApplicationErrorCategory.UNSPECIFIED
         )
@@ -97,68 +95,72 @@ class Shift:
         """Cancel the task, or leave it to another worker."""
         self._cancelled |= cancel
         self._leaving |= not cancel
-        if self._run:
-            self._run.stop()
+        if self._task:
+            self._task.stop()
         elif self._starting and not self._starting.cancelling():
             self._starting.cancel()
 
     async def _work(self) -> Summary:
-        record, task_id = self._log.record, self._job.task_id
+        state, task_id = self._log.state, self._job.task_id
         async with self._exits:
-            await patiently(self._log.open if self._number == 1 else self._log.roll)
-            begin = Word("begin", self._id, attempt=self._number, limit=self._job.attempts)
-            await patiently(lambda: self._log.tell(begin))
-            words = self._log.follow()
-            self._exits.push_async_callback(words.aclose)
-            async for word in words:
-                record.events.clear()  # they are for the caller
-                if word == begin:
+            await with_retries(self._log.open if self._number == 1 else self._log.roll)
+            begin = ControlMessage("begin", self._id, attempt=self._number, limit=self._job.attempts)
+            await with_retries(lambda: self._log.tell(begin))
+            controls = self._log.follow()
+            self._exits.push_async_callback(controls.aclose)
+            async for control in controls:
+                state.events.clear()  # they are for the caller
+                if control == begin:
                     break
-            if record.ending:  # cancelled in the queue, or the last worker died as it reported the end
+            if state.ending:  # cancelled in the queue, or the last worker died as it reported the end
                 return await self._summary()
-            if record.owner != self._id:
+            if state.owner != self._id:
                 message = f"Another workflow is running the task {task_id}; give this one an id of its own."
                 return Summary(task_id, "failed", error={"code": "bad_request", "message": message})
-            if record.attempt > self._number:
-                raise _passed_on("A later attempt has the task.")
-            self._listening = self._beside(self._listen(words))
+            if state.attempt > self._number:
+                raise _retry_elsewhere("A later attempt has the task.")
+            self._listening = self._in_background(self._listen(controls))
             # One more worker takes a task whose attempts have run out, only to make its patches one.
-            lost = TaskError("crashed", gave_up(self._job.attempts, record.last_fault))
-            if record.overdue > bool(record.patches):
-                return await self._end(Word("end", text=lost.message, attempt=self._number, code=lost.code))
+            lost = TaskError("crashed", gave_up(self._job.attempts, state.last_fault))
+            if state.overdue > bool(state.patches):
+                return await self._end(
+                    ControlMessage("end", text=lost.message, attempt=self._number, code=lost.code)
+                )
             log.info("Task %s: attempt %d starts.", task_id, self._number)
             self._outbox = outbox = Outbox(
                 self._log, self._number, patience=self._job.heartbeat_timeout, stores=self._stores
             )
             self._exits.callback(outbox.close)
-            self._starting = asyncio.create_task(self._start(lost if record.overdue else None))
-            if record.cancelled or self._cancelled or self._leaving:
-                self._stop(cancel=record.cancelled or self._cancelled)
+            self._starting = asyncio.create_task(self._start(lost if state.overdue else None))
+            if state.cancelled or self._cancelled or self._leaving:
+                self._stop(cancel=state.cancelled or self._cancelled)
             try:
                 run = await self._starting
             except asyncio.CancelledError:
                 if not self._cancelled:
-                    raise self._fault or _passed_on(_MOVED) from None
-                return await self._end(Word("end", attempt=self._number))
+                    raise self._fault or _retry_elsewhere(_MOVED) from None
+                return await self._end(ControlMessage("end", attempt=self._number))
             except (ConfigError, UnsupportedError) as error:
-                if record.latest.commit:  # it has run before, so another worker may do better
+                if state.latest.commit:  # it has run before, so another worker may do better
                     raise ApplicationError(str(error)) from None
-                return await self._end(Word("end", text=str(error), attempt=self._number, code="bad_request"))
-            self._beside(outbox.keep_sending())
-            self._beside(self._steer(run))
+                return await self._end(
+                    ControlMessage("end", text=str(error), attempt=self._number, code="bad_request")
+                )
+            self._in_background(outbox.keep_sending())
+            self._in_background(self._steer(run))
             result = await run.wait_or_cancel()
             if self._fault:
                 raise self._fault
             if self._leaving and not self._cancelled and result.status == "cancelled":
                 await outbox.finish(None)
                 await self._close_if_orphaned()
-                raise _passed_on(_MOVED)
+                raise _retry_elsewhere(_MOVED)
             await outbox.finish(result)
             log.info("Task %s: %s.", task_id, result.status)
             return await self._summary()
 
     async def _start(self, lost: TaskError | None) -> Task:
-        record, outbox = self._log.record, self._outbox
+        state, outbox = self._log.state, self._outbox
         request = _request(self._job.request)
         folder = cloning.new_folder()
         admitted = await asyncio.to_thread(
@@ -173,43 +175,43 @@ class Shift:
                 self._exits.push_async_callback(agent.aclose)
             else:
                 self._agents[key] = agent
-        history = await asyncio.to_thread(lambda: [Message.from_json(each) for each in record.messages])
+        history = await asyncio.to_thread(lambda: [Message.from_json(each) for each in state.messages])
         begun = any(each.role != "user" for each in history)
         prompt = carry_on(admitted.prompt) if begun else admitted.prompt
         prepared = await asyncio.to_thread(admitted.prepare, agent, prompt)
-        self._seconds = max(self._seconds, record.latest.seconds)
+        self._seconds = max(self._seconds, state.latest.seconds)
         outbox.checkpoints = Checkpoints(
             self._job.task_id,
             outbox.save,
             messages=history,
-            patches=record.patches,
-            steps=record.steps,
+            patches=state.patches,
+            steps=state.steps,
             seconds=self._seconds,
-            text=record.text,
+            text=state.text,
             failure=lost,
         )
         budget = Budget(tokens=request.budget.tokens, usd=request.budget.usd) if request.budget else None
-        self._run = await agent.launch(prepared, budget=budget, checkpoints=outbox.checkpoints)
-        self._exits.callback(agent.forget, self._run)
+        self._task = await agent.launch(prepared, budget=budget, checkpoints=outbox.checkpoints)
+        self._exits.callback(agent.forget, self._task)
         said = [each.text for each in history if each.role == "user"]
-        for id, text in list(record.sent.items()):
-            if id not in record.heard or not any(text in each for each in said):
+        for id, text in list(state.sent.items()):
+            if id not in state.heard or not any(text in each for each in said):
                 self._sent.put_nowait((id, text))
-        return self._run
+        return self._task
 
-    async def _listen(self, words: AsyncGenerator[Word | None]) -> None:
-        record = self._log.record
-        async for word in words:
-            record.events.clear()  # they are for the caller
-            if record.ending or record.attempt != self._number:
+    async def _listen(self, controls: AsyncGenerator[ControlMessage | None]) -> None:
+        state = self._log.state
+        async for control in controls:
+            state.events.clear()  # they are for the caller
+            if state.ending or state.attempt != self._number:
                 self._stop(cancel=False)
                 return
-            if record.cancelled:
+            if state.cancelled:
                 self._stop(cancel=True)
-            elif word and word.kind == "send" and self._run:
-                self._sent.put_nowait((word.id, word.text))
-            elif word and word.kind in ("thinking", "allow", "deny") and self._run:
-                self._outbox.answer(word)
+            elif control and control.kind == "send" and self._task:
+                self._sent.put_nowait((control.id, control.text))
+            elif control and control.kind in ("thinking", "allow", "deny") and self._task:
+                self._outbox.answer(control)
 
     async def _steer(self, run: Task) -> None:
         with suppress(CodeAgentError):  # it has ended, which the sender learns from the log
@@ -224,22 +226,22 @@ class Shift:
         if info.workflow_id:
             parent = self._log.client.get_workflow_handle(info.workflow_id, run_id=info.workflow_run_id)
             if (await parent.describe()).close_time:
-                await self._log.close(Word("end", text=ENDED_OUTSIDE, code="crashed"))
+                await self._log.close(ControlMessage("end", text=ENDED_OUTSIDE, code="crashed"))
 
-    async def _end(self, word: Word) -> Summary:
-        await patiently(lambda: self._log.tell(word))
+    async def _end(self, control: ControlMessage) -> Summary:
+        await with_retries(lambda: self._log.tell(control))
         return await self._summary()
 
     async def _summary(self) -> Summary:
         """From the log, so that it says what every reader sees."""
         if self._listening:
             await self._listening
-        if not self._log.record.ending:
-            raise _passed_on("A later attempt has the task.")
-        await patiently(lambda: self._log.close(Word("end")))
-        return _summary(self._job.task_id, self._log.record)
+        if not self._log.state.ending:
+            raise _retry_elsewhere("A later attempt has the task.")
+        await with_retries(lambda: self._log.close(ControlMessage("end")))
+        return _summary(self._job.task_id, self._log.state)
 
-    def _beside(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run this until the attempt ends. If it fails, the task is left to another worker."""
 
         def ended(task: asyncio.Task[None]) -> None:
@@ -256,22 +258,22 @@ class Shift:
         return task
 
 
-def _passed_on(why: str) -> ApplicationError:
+def _retry_elsewhere(why: str) -> ApplicationError:
     """Temporal tries again, and logs no traceback."""
     return ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
 
 
-def _request(data: dict[str, Any]) -> Request:
+def _request(data: dict[str, Any]) -> TaskRequest:
     try:
-        return Request.model_validate(data)
+        return TaskRequest.model_validate(data)
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise ConfigError(f"The request's {where} is not valid: {problem['msg']}.") from None
 
 
-def _summary(task_id: str, record: Record) -> Summary:
-    ending, patch = record.ending, record.patch
+def _summary(task_id: str, state: LogState) -> Summary:
+    ending, patch = state.ending, state.patch
     assert ending
     return Summary(
         task_id=task_id,
@@ -279,8 +281,8 @@ def _summary(task_id: str, record: Record) -> Summary:
         text=ending.text,
         output=ending.output,
         error={"code": ending.code, "message": ending.message} if ending.code else None,
-        commit=record.latest.commit,
+        commit=state.latest.commit,
         patch_base64=base64.b64encode(patch).decode() if len(patch) <= SUMMARY_PATCH else None,
-        usage=dataclasses.asdict(record.latest.usage),
+        usage=dataclasses.asdict(state.latest.usage),
         check_passed=ending.check.passed if ending.check else None,
     )

@@ -13,11 +13,11 @@ from pydantic.alias_generators import to_snake
 from code_agent._system.loading import loading
 from code_agent._system.loops import shielded
 from code_agent.adapter import Capabilities
-from code_agent.agent import Agent, AnyTool, _agents, _running
+from code_agent.agent import Agent, AnyTool
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.fleet.request import BudgetLeft, Callbacks, check_defaults, make_request
 from code_agent.fleet.settings import parse_settings
-from code_agent.options import parse_options
+from code_agent.options import AGENT_ONLY, OPTIONS, parse_options
 from code_agent.prompts import Prompt
 from code_agent.result import Result
 from code_agent.sessions.catalog import Sessions
@@ -25,11 +25,13 @@ from code_agent.sessions.catalog import Sessions
 if TYPE_CHECKING:
     from temporalio.client import Client
 
-    from code_agent._runtime.usage import Budget
+    from code_agent.agent import Budget
     from code_agent.fleet.task import FleetTask
 
 MAX_REQUEST = 1_900_000
 """Bytes. The server refuses a payload of 2 MiB."""
+ATTACH_OPTIONS = ("on_event", "on_approval", "output_schema")
+"""The keywords of `FleetAgent.attach`."""
 _WORKERS_SEEN_S = 10.0
 
 
@@ -38,7 +40,7 @@ class FleetAgent(Agent):
 
     def __init__(self, temporal: object, choice: object = None, /, **defaults: Any) -> None:
         self.settings = parse_settings(temporal)
-        for name in ("max_concurrency", "store"):
+        for name in AGENT_ONLY:
             if defaults.get(name) is not None:
                 raise UnsupportedError(
                     f"{name} has no meaning on a fleet: a worker has its concurrency, and keeps no sessions."
@@ -48,7 +50,6 @@ class FleetAgent(Agent):
         self.adapters, self.sessions = [], Sessions(None)
         self._max_concurrency, self.times_closed = None, 0
         self._begin()
-        _agents.add(self)
 
     def _begin(self) -> None:
         super()._begin()
@@ -88,9 +89,9 @@ class FleetAgent(Agent):
         from temporalio.service import RPCError, RPCStatusCode
 
         from code_agent.fleet.connection import explained
-        from code_agent.fleet.log import Log
+        from code_agent.fleet.log import TaskLog
 
-        log = Log(client, task_id, self.settings.task_queue)
+        log = TaskLog(client, task_id, self.settings.task_queue)
         with explained(client):
             try:
                 now = await log.handle.describe()
@@ -103,7 +104,7 @@ class FleetAgent(Agent):
                 ) from None
         schema = given.pop("output_schema")
         task = self._follow(task_id, log, given, schema, (now.run_id, now.history_length))
-        await task._read.wait()  # so that its status is the present one
+        await task.caught_up()
         return task
 
     async def wait_for_completion(self, task_id: str, timeout: float | None = None) -> Result:
@@ -122,7 +123,7 @@ class FleetAgent(Agent):
     def _followed(self) -> "list[FleetTask]":
         with self._lock:
             tasks: list[Any] = list(self._tasks.values())
-        return [task for task in tasks if not task._detached and task._loop.is_running()]
+        return [task for task in tasks if task.followed]
 
     def request(self, prompt: Prompt, *levels: Mapping[str, Any]) -> dict[str, Any]:
         """What `start` would send, once it has passed the checks that can be made here. It blocks."""
@@ -145,8 +146,8 @@ class FleetAgent(Agent):
         request, callbacks = await asyncio.to_thread(self._request, prompt, levels, budget)
         client, settings = await self._connected(), self.settings
         from code_agent.fleet.connection import explained
-        from code_agent.fleet.log import Log
-        from code_agent.fleet.record import Word
+        from code_agent.fleet.log import TaskLog
+        from code_agent.fleet.state import ControlMessage
         from code_agent.fleet.workflows import TASK_TIMEOUT, Job, TaskWorkflow
 
         await self.require_workers()
@@ -158,7 +159,7 @@ class FleetAgent(Agent):
             approvals="on_approval" in callbacks,
             storage=settings.storage is not None,
         )
-        log = Log(client, job.task_id, settings.task_queue)
+        log = TaskLog(client, job.task_id, settings.task_queue)
 
         async def submit() -> "FleetTask":
             start = client.start_workflow(
@@ -171,7 +172,7 @@ class FleetAgent(Agent):
             with explained(client):
                 for fault in await asyncio.gather(start, log.open(), return_exceptions=True):
                     if isinstance(fault, BaseException):
-                        await log.close(Word("end"))  # so that neither half goes on alone
+                        await log.close(ControlMessage("end"))  # so that neither half goes on alone
                         raise fault
             return self._follow(job.task_id, log, callbacks, _last("output_schema", levels))
 
@@ -190,8 +191,10 @@ class FleetAgent(Agent):
         self, prompt: Prompt, levels: Sequence[Mapping[str, Any]], budget: "Budget | None" = None
     ) -> tuple[dict[str, Any], Callbacks]:
         request, callbacks = make_request(prompt, self._choice, levels)
-        for name in sorted(callbacks.keys() - {"on_event", "on_approval"}):
-            _refuse(name, "only events and approvals come back from a worker; set it in the worker's config")
+        if refused := sorted(name for name in callbacks if OPTIONS[name].fleet != "callback"):
+            _refuse(
+                refused[0], "only events and approvals come back from a worker; set it in the worker's config"
+            )
         left = budget and BudgetLeft(
             tokens=budget.tokens and budget.tokens - budget.spent.total_tokens,
             usd=budget.usd and budget.usd - (budget.spent.cost_usd or 0),
@@ -225,12 +228,16 @@ class FleetAgent(Agent):
 
         patience = self.settings.heartbeat_timeout
         task = FleetTask(
-            task_id, log, callbacks, self._remember, schema=schema, patience=patience, until=until
+            task_id,
+            log,
+            callbacks,
+            self._remember,
+            on_leave=self._untrack,
+            schema=schema,
+            patience=patience,
+            until=until,
         )
-        task._result.add_done_callback(lambda _: _running.discard(task))
-        with self._lock:
-            _running.add(task)
-            self._tasks[task_id if task_id not in self._tasks else uuid.uuid4().hex] = task
+        self._track(task, task_id if task_id not in self._tasks else uuid.uuid4().hex)
         return task
 
     async def _close(self) -> None:
@@ -243,7 +250,7 @@ class FleetAgent(Agent):
 def _load() -> None:
     with loading("fleet"):
         import code_agent.fleet.task  # noqa: F401
-        from code_agent.fleet.record import parsers
+        from code_agent.fleet.state import parsers
 
         parsers()
 

@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -11,27 +12,30 @@ from urllib.parse import urlsplit
 
 from pydantic.alias_generators import to_snake
 
-from code_agent._runtime.merge import _PER_ADAPTER, Merged, _by_key, merge
 from code_agent._system.callbacks import invoke
+from code_agent._system.loading import loading
 from code_agent.adapter import Adapter
 from code_agent.adapter.registry import adapter_names
-from code_agent.agent import Agent
+from code_agent.agent import Agent, Merged, merge
 from code_agent.agent.configured import local_agent
-from code_agent.errors import ConfigError, UnsupportedError, unknown
+from code_agent.errors import CodeAgentError, ConfigError, UnsupportedError, unknown
 from code_agent.fleet.cloning import check_allowed
-from code_agent.fleet.objections import EXAMINED, FREE, LIMITS, SWITCHES, WORKERS, objections
+from code_agent.fleet.objections import objections
 from code_agent.fleet.privacy import NO_GIT_CONFIG, USUAL_VARIABLES, hiding_rules, shared_variables
-from code_agent.fleet.request import NOT_ON_A_FLEET, Request, check_repo, server_names
-from code_agent.options import Mode, Options, parse_options
+from code_agent.fleet.request import TaskRequest, check_repo, server_names
+from code_agent.options import OPTIONS, Mode, Options, overlay, parse_options
+from code_agent.options.declaration import fields_set
 from code_agent.permissions.calls import ApprovalRequest, Deny
 from code_agent.prompts import Parts
 from code_agent.tools.functions import as_tool
 from code_agent.tools.tool import Tool
 
 if TYPE_CHECKING:
-    from code_agent._runtime.feature import PreparedTask
+    from code_agent.agent import PreparedTask
 
 MODES: tuple[Mode, ...] = get_args(Mode)
+_FROM_A_REQUEST = ("free", "limit", "switch", "examined")
+"""The values of `Option.fleet` that a request may set."""
 
 Approver = Callable[[ApprovalRequest], Any]
 
@@ -92,8 +96,8 @@ class Ceiling:
             each for each in (config, mcp) if isinstance(each, str | os.PathLike) and os.path.isfile(each)
         ]
         self.hidden = [*hidden, *files]
-        for own in self._agent(None).standing():
-            given = _given(own.options)
+        for own in self._agent(None).merged_defaults():
+            given = fields_set(own.options)
             _refuse_unsupported(given, "Take it out of the worker's config.")
             if "permission_mode" in given and self._exceeds(own.options.permission_mode):
                 raise ConfigError(
@@ -101,7 +105,7 @@ class Ceiling:
                     f'"{mode}"; lower the one or raise the other.'
                 )
 
-    def admit(self, request: Request, folder: Path, on_approval: Approver | None = None) -> Admitted:
+    def admit(self, request: TaskRequest, folder: Path, on_approval: Approver | None = None) -> Admitted:
         """How to run the request on its clone in `folder`, which need not exist yet. It blocks.
 
         `on_approval` asks the caller; it gets only the questions that the caller may answer.
@@ -112,21 +116,21 @@ class Ceiling:
         agents = [self._agent(choice.name) for choice in request.adapters] or [self._agent(None)]
         adapters = [each.adapter for each in agents] if request.adapters else list(agents[0].adapters)
         base = self._base(agents[0])
-        standing = [merge(each, [each.defaults, *map(parse_options, base)]) for each in adapters]
+        configured = [merge(each, [each.defaults, *map(parse_options, base)]) for each in adapters]
         for at, choice in enumerate(request.adapters):
-            if level := self._level(choice.options, standing, folder):
+            if level := self._level(choice.options, configured, folder):
                 adapters[at] = self._own_adapter(choice.name, level)
-        levels = [*base, *(self._level(level, standing, folder) for level in request.options)]
+        levels = [*base, *(self._level(level, configured, folder) for level in request.options)]
         parsed = [parse_options(level) for level in levels]
         wanted = [merge(adapter, [adapter.defaults, *parsed]) for adapter in adapters]
-        for adapter, own, merged in zip(adapters, standing, wanted, strict=True):
+        for adapter, own, merged in zip(adapters, configured, wanted, strict=True):
             if self._exceeds(mode := merged.options.permission_mode):
                 raise self._above("permission_mode", f'"{mode}" allows more')
             if merged.overrides.guard and merged.overrides.asks == "guard" != own.overrides.asks:
                 raise self._above("vendor", "that permission mode lets the worker's guard approve calls")
             self._check_key(adapter, own.options, merged.options)
             self._check_account(adapter, own.options, merged.options)
-        last = self._last_word(wanted[0].options, on_approval) | {"repo_path": folder}
+        last = self._final_level(wanted[0].options, on_approval) | {"repo_path": folder}
         return Admitted(request.parts(), list(adapters), [*levels, last], request.repo_url)
 
     def rehearse(self) -> None:
@@ -134,7 +138,15 @@ class Ceiling:
         agent = self._agent(None)
         with tempfile.TemporaryDirectory() as folder:
             own = {"repo_path": folder, "permission_mode": "strict" if self.mode == "strict" else None}
-            agent.prepare("-", own, self._last_word(agent.standing()[0].options, None))
+            agent.prepare("-", own, self._final_level(agent.merged_defaults()[0].options, None))
+
+    def load_adapters(self) -> None:
+        """Import the usual adapters' packages, so that the first task does not wait for that. It blocks."""
+        agent = self._agent(None)
+        for adapter, own in zip(agent.adapters, agent.merged_defaults(), strict=True):
+            with loading(type(adapter)), suppress(CodeAgentError):  # a task that needs it says what is wrong
+                adapter.installed()
+                adapter.check(own.options)
 
     def _agent(self, name: str | None) -> Agent:
         """The worker's config with that adapter. Its tasks share the adapter's processes."""
@@ -151,10 +163,10 @@ class Ceiling:
             return local_agent(name, store=None)
         config = [self._config] if isinstance(self._config, Adapter) else self._config
         agent = local_agent(config, adapter=name, store=None)
-        if (key := agent.standing()[0].options.api_key) and (usual := self._agents.get(None)):
+        if (key := agent.merged_defaults()[0].options.api_key) and (usual := self._agents.get(None)):
             owners = [
                 it.name
-                for it, own in zip(usual.adapters, usual.standing(), strict=True)
+                for it, own in zip(usual.adapters, usual.merged_defaults(), strict=True)
                 if own.options.api_key == key
             ]
             if owners and name not in owners:
@@ -163,14 +175,21 @@ class Ceiling:
 
     def _base(self, agent: Agent) -> list[dict[str, Any]]:
         """The config as levels. What it says for one of its adapters binds a task on another one too."""
-        usual, own = self._agent(None).standing(), agent.standing()[0]
-        names = usual[0].options.model_fields_set - own.options.model_fields_set - _PER_ADAPTER
+        usual, own = self._agent(None).merged_defaults(), agent.merged_defaults()[0]
+        names = usual[0].options.model_fields_set - own.options.model_fields_set
+        # Merged options hold no hooks, so those come from the adapters themselves.
+        hooks = [each.defaults.hooks for each in self._agent(None).adapters]
         rules = [rules for each in usual for rules in each.rules if rules not in own.rules]
         return [
-            {name: getattr(usual[0].options, name) for name in names},
+            {name: getattr(usual[0].options, name) for name in names if OPTIONS[name].chain == "same"},
+            *(
+                {"hooks": each}
+                for at, each in enumerate(hooks)
+                if each not in (*hooks[:at], *(it.defaults.hooks for it in agent.adapters))
+            ),
             *({"tools": {"allow": each.allow, "deny": each.deny, "ask": each.ask}} for each in rules),
-            _given(agent.shared),
-            _given(agent.defaults),
+            fields_set(agent.shared),
+            fields_set(agent.defaults),
             {"permission_mode": "strict"} if self.mode == "strict" else {},
         ]
 
@@ -178,24 +197,25 @@ class Ceiling:
         """An adapter for one task, with the options that its chain gives to that adapter alone."""
         adapter = self._new_agent(name).adapter
         # These would take the place of the worker's rules and servers, where they must add to them.
-        for option in sorted(
-            level.keys() & {"tools", "mcp", "custom_tools"} & adapter.defaults.model_fields_set
-        ):
-            raise self._above(option, "give it to the agent, not to one adapter of the chain")
+        for option in sorted(level.keys() & adapter.defaults.model_fields_set):
+            if OPTIONS[option].merge in ("add", "combine"):
+                raise self._above(option, "give it to the agent, not to one adapter of the chain")
         if adapter is self._agent(name).adapter:
             raise self._above(min(level), f"the worker's {name} adapter takes no options of its own")
-        adapter.defaults = parse_options(_by_key(_given(adapter.defaults), level))
+        adapter.defaults = parse_options(overlay(fields_set(adapter.defaults), level))
         return adapter
 
-    def _level(self, given: Mapping[str, Any], standing: Sequence[Merged], folder: Path) -> dict[str, Any]:
+    def _level(self, given: Mapping[str, Any], configured: Sequence[Merged], folder: Path) -> dict[str, Any]:
         # Names first: parsing some options reads files and variables.
         level = {to_snake(key): value for key, value in given.items() if value is not None}
         _refuse_unsupported(level, "Leave it out.")
-        level = {name: value for name, value in level.items() if name not in NOT_ON_A_FLEET}
-        for name in sorted(level.keys() - FREE - LIMITS - SWITCHES - EXAMINED):
-            if name not in Options.model_fields and name not in WORKERS:
-                raise unknown("option", name, Options.model_fields, "the request")
-            raise self._above(name, "only the worker's own config sets it")
+        for name in sorted(level):
+            if name not in OPTIONS:
+                raise unknown("option", name, OPTIONS, "the request")
+            if OPTIONS[name].fleet == "unsupported":
+                del level[name]  # it is switched off, or it would have been refused above
+            elif OPTIONS[name].fleet not in _FROM_A_REQUEST:
+                raise self._above(name, "only the worker's own config sets it")
         if "mcp" in level:
             names = server_names(level["mcp"])
             servers = [_registered("MCP server", name, self._servers) for name in names.get("servers", ())]
@@ -203,9 +223,9 @@ class Ceiling:
         options = parse_options(level)
         if options.custom_tools:
             level["custom_tools"] = [_registered("tool", name, self._tools) for name in options.custom_tools]
-        for own in standing:
+        for own in configured:
             for name, why in objections(
-                options, own, folder, self._variables, open_wide=self.mode == "permissive"
+                options, own, folder, self._variables, permissive=self.mode == "permissive"
             ):
                 raise self._above(name, why)
         return level
@@ -228,7 +248,8 @@ class Ceiling:
                 for name in sorted(changed.intersection((*names.keys, *names.addresses, *names.switches))):
                     raise self._above(f"env.{name}", "only the worker chooses the model's account")
 
-    def _last_word(self, options: Options, caller: Approver | None) -> dict[str, Any]:
+    def _final_level(self, options: Options, caller: Approver | None) -> dict[str, Any]:
+        """The worker's options that go over the request's, so that no request can undo them."""
         env = dict(self._shared)
         # Every tool is there, or a rule of the config's that names one would be taken for a misspelling.
         level: dict[str, Any] = {"custom_tools": list(self._tools.values())}
@@ -261,13 +282,9 @@ class Ceiling:
 
 
 def _refuse_unsupported(level: Mapping[str, Any], advice: str) -> None:
-    for name, why in NOT_ON_A_FLEET.items():
-        if level.get(name) not in (None, False):
-            raise UnsupportedError(f"{name} does not work on a fleet: {why}. {advice}")
-
-
-def _given(options: Options) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in options.model_fields_set}
+    for name, option in OPTIONS.items():
+        if option.fleet == "unsupported" and level.get(name) not in (None, False):
+            raise UnsupportedError(f"{name} does not work on a fleet: {option.fleet_reason}. {advice}")
 
 
 def _registered(kind: str, name: object, known: Mapping[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from temporalio.exceptions import TemporalError
 from temporalio.service import RPCError
 
 from code_agent.errors import ConfigError
-from code_agent.fleet.settings import Settings
+from code_agent.fleet.settings import TemporalSettings
 from code_agent.fleet.storage import external_storage
 
 PATIENCE_S = 5.0
@@ -27,7 +27,7 @@ _POLL_S = 90.0
 """A live worker asks for work at least once a minute. The server lists a dead one for five."""
 
 
-async def connect(temporal: Settings) -> Client:
+async def connect(temporal: TemporalSettings) -> Client:
     """A client that keeps large payloads in the storage. Raises ConfigError."""
     storage = await asyncio.to_thread(external_storage, temporal.storage)
     if temporal.client:
@@ -47,7 +47,7 @@ async def connect(temporal: Settings) -> Client:
         ) from error
 
 
-def _options(temporal: Settings) -> dict[str, Any]:
+def _options(temporal: TemporalSettings) -> dict[str, Any]:
     try:
         options: dict[str, Any] = {**ClientConfig.load_client_connect_config(temporal.profile)}
     except (RuntimeError, OSError) as error:

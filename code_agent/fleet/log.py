@@ -19,9 +19,9 @@ from temporalio.converter import WorkflowSerializationContext
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from code_agent.fleet.record import Record, Word, dump, parsers
+from code_agent.fleet.state import ControlMessage, LogState, dump, parsers
 from code_agent.fleet.storage import THRESHOLD
-from code_agent.fleet.workflows import DOZE, TASK_TIMEOUT, LogWorkflow, log_id
+from code_agent.fleet.workflows import START_DELAY, TASK_TIMEOUT, LogWorkflow, log_id
 
 log = logging.getLogger("code_agent")
 
@@ -38,11 +38,11 @@ _PASSING = {
 }
 
 
-class Log:
-    """`record` is what `follow` has read."""
+class TaskLog:
+    """`state` is what `follow` has read."""
 
     def __init__(self, client: Client, task_id: str, task_queue: str) -> None:
-        self.client, self.record, self._task_queue = client, Record(), task_queue
+        self.client, self.state, self._task_queue = client, LogState(), task_queue
         self.handle = client.get_workflow_handle(log_id(task_id))
         self._written = self._signals = self._bytes = 0
         self._asked: list[str | None] = []
@@ -57,7 +57,7 @@ class Log:
                 id=self.handle.id,
                 task_queue=self._task_queue,
                 task_timeout=TASK_TIMEOUT,
-                start_delay=DOZE,
+                start_delay=START_DELAY,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
                 start_signal=signal,
@@ -66,19 +66,19 @@ class Log:
             return handle.result_run_id
         return None
 
-    async def tell(self, word: Word) -> None:
-        """Add a word, unless the log is closed."""
-        await self._signal("tell", dump(word))
+    async def tell(self, control: ControlMessage) -> None:
+        """Add a control message, unless the log is closed."""
+        await self._signal("tell", dump(control))
 
-    async def close(self, word: Word) -> None:
-        """Add the last word."""
-        await self.open("close", dump(word))
+    async def close(self, control: ControlMessage) -> None:
+        """Add the last control message."""
+        await self.open("close", dump(control))
 
     async def write(self, attempt: int, entry: bytes, piece: int) -> None:
         """Add an entry, in pieces of at most this many bytes. It waits for a server that is away."""
         for start in range(0, len(entry), piece):
             head = [attempt, self._written, start + piece >= len(entry)]
-            await patiently(partial(self._signal, "write", head, data := entry[start : start + piece]))
+            await with_retries(partial(self._signal, "write", head, data := entry[start : start + piece]))
             self._written += 1
             self._signals += 1
             self._bytes += len(data)
@@ -88,7 +88,7 @@ class Log:
     async def roll(self) -> None:
         """Ask for a new run, and wait for it: a signal to a run that is closing is held up for a second."""
         self._signals = self._bytes = 0
-        run_id = await patiently(partial(self.open, "roll"))
+        run_id = await with_retries(partial(self.open, "roll"))
         self._asked = [*self._asked[1 - _UNHEARD :], run_id]
         if not run_id:
             return
@@ -99,12 +99,13 @@ class Log:
                 async for _ in history(run, WorkflowHistoryEventFilterType.CLOSE_EVENT):
                     pass
 
-    async def follow(self, until: tuple[str, int] | None = None) -> AsyncGenerator[Word | None]:
-        """Read from the start into `record`, to the end of the task.
+    async def follow(self, until: tuple[str, int] | None = None) -> AsyncGenerator[ControlMessage | None]:
+        """Read from the start into `state`, to the end of the task.
 
-        It yields each word, and None after a piece. It is silent up to `until`, a run id and an event id.
+        It yields each control message, and None after a piece. It yields nothing before `until`, which is
+        a run id and an event id.
         """
-        record, handle = self.record, self.handle
+        state, handle = self.state, self.handle
         while True:
             last, first = None, handle.run_id is None
             async for last in history(handle):
@@ -113,26 +114,28 @@ class Log:
                     break
                 if last.event_id == 1:
                     run_id = started.original_execution_run_id
-                signal, word = last.workflow_execution_signaled_event_attributes, None
+                signal, control = last.workflow_execution_signaled_event_attributes, None
                 if signal.signal_name in ("tell", "close"):
                     (data,) = await self._converter.decode(signal.input.payloads)
-                    word = parsers()[1].validate_python(json.loads(data))
-                    record.hear(word, last.event_time.ToMicroseconds() / 1e6)
+                    control = parsers()[1].validate_python(json.loads(data))
+                    state.apply(control, last.event_time.ToMicroseconds() / 1e6)
                 elif signal.signal_name == "write":
                     head, piece = await self._converter.decode(signal.input.payloads)
-                    record.add(head[0], head[1], head[2], piece)
+                    state.add(head[0], head[1], head[2], piece)
                 if until and run_id == until[0] and last.event_id >= until[1]:
                     until = None
-                    yield word
-                elif record.ending or (signal.signal_name and not until):
-                    yield word
-                if record.ending:
+                    yield control
+                elif state.ending or (signal.signal_name and not until):
+                    yield control
+                if state.ending:
                     return
             assert last
             following = last.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
             if not (following := following or started.first_execution_run_id):
-                closed = Word("end", code="crashed", text="The task's log was closed before the task ended.")
-                record.hear(closed, last.event_time.ToMicroseconds() / 1e6)
+                closed = ControlMessage(
+                    "end", code="crashed", text="The task's log was closed before the task ended."
+                )
+                state.apply(closed, last.event_time.ToMicroseconds() / 1e6)
                 yield closed
                 return
             handle = self.client.get_workflow_handle(handle.id, run_id=following)
@@ -151,11 +154,11 @@ async def history(
 ) -> AsyncGenerator[HistoryEvent]:
     """One run's events, as they happen."""
     events = handle.fetch_history_events(wait_new_event=True, event_filter_type=only)
-    while event := await patiently(lambda: anext(events, None)):
+    while event := await with_retries(lambda: anext(events, None)):
         yield event
 
 
-async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(call: Callable[[], Awaitable[T]]) -> T:
     """The SDK retries a call for some seconds. A task outlives a longer restart of the server."""
     while True:
         try:

@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from code_agent._features.checkpoints import Checkpoints
 from code_agent._workspace.patch import sections
+from code_agent.agent import Checkpoints
 from code_agent.events import ErrorEvent
-from code_agent.fleet.log import INLINE_PIECE, STORED_PIECE, Log
-from code_agent.fleet.record import Ending, Entry, Question, Word, dump
+from code_agent.fleet.log import INLINE_PIECE, STORED_PIECE, TaskLog
+from code_agent.fleet.state import ControlMessage, Ending, LogEntry, PendingApproval, dump
 from code_agent.fleet.storage import SET_STORAGE
 from code_agent.permissions.calls import Allow, ApprovalRequest, Deny
 from code_agent.permissions.protected import MIN_KEY_LENGTH, is_model_key
@@ -34,16 +34,16 @@ class Outbox:
 
     checkpoints: Checkpoints
 
-    def __init__(self, log: Log, attempt: int, *, patience: float, stores: bool) -> None:
+    def __init__(self, log: TaskLog, attempt: int, *, patience: float, stores: bool) -> None:
         self._log, self._attempt, self._patience, self._stores = log, attempt, patience, stores
-        self.commit = log.record.latest.commit
+        self.commit = log.state.latest.commit
         self._bytes = 0
-        self._only: bytes | None = None if log.record.patches else b""
+        self._only: bytes | None = None if log.state.patches else b""
         """The one patch that the log has, if it has no more."""
         self._heard: list[str] = []
-        self._questions: dict[str, Question] = {}
-        self._asked: dict[str, Question] = {}
-        self._answers: dict[str, asyncio.Queue[Word]] = {}
+        self._questions: dict[str, PendingApproval] = {}
+        self._asked: dict[str, PendingApproval] = {}
+        self._answers: dict[str, asyncio.Queue[ControlMessage]] = {}
         self._fault: Exception | None = None
         """Why an entry was lost. None may follow it, or the log would have a gap."""
         self._in_order = asyncio.Lock()
@@ -67,7 +67,7 @@ class Outbox:
     async def finish(self, result: Result | None) -> None:
         """The last entry. Without a result, it leaves the task for another worker."""
 
-        def last() -> Entry:
+        def last() -> LogEntry:
             entry = self._take(ending=result is not None, always=True)
             assert entry
             if result:
@@ -97,24 +97,28 @@ class Outbox:
         self._heard.append(id)
         self.checkpoints.changed.set()
 
-    def answer(self, word: Word) -> None:
-        if answers := self._answers.get(word.id):
-            answers.put_nowait(word)
+    def answer(self, control: ControlMessage) -> None:
+        if answers := self._answers.get(control.id):
+            answers.put_nowait(control)
 
     async def ask(self, request: ApprovalRequest) -> Allow | Deny:
         """The worker's `on_approval`. Raises TimeoutError once the caller has gone silent."""
         id = uuid.uuid4().hex
-        self._answers[id], self._questions[id] = asyncio.Queue(), Question(request, self._patience)
+        self._answers[id], self._questions[id] = asyncio.Queue(), PendingApproval(request, self._patience)
         try:
             await self.save()
             while True:
-                word = await asyncio.wait_for(self._answers[id].get(), self._patience)
-                if word.kind != "thinking":
-                    return Allow(word.input, word.always) if word.kind == "allow" else Deny(word.text)
+                control = await asyncio.wait_for(self._answers[id].get(), self._patience)
+                if control.kind != "thinking":
+                    return (
+                        Allow(control.input, control.always)
+                        if control.kind == "allow"
+                        else Deny(control.text)
+                    )
         finally:
             del self._answers[id], self._questions[id]
 
-    async def _send(self, make: Callable[[], Entry | None]) -> None:
+    async def _send(self, make: Callable[[], LogEntry | None]) -> None:
         async def send() -> None:
             async with self._in_order:
                 if self._fault:
@@ -145,10 +149,10 @@ class Outbox:
             )
         await self._log.write(self._attempt, data, STORED_PIECE if self._stores else INLINE_PIECE)
 
-    def _take(self, *, ending: bool = True, always: bool = False) -> Entry | None:
+    def _take(self, *, ending: bool = True, always: bool = False) -> LogEntry | None:
         """None if nothing is new, unless `always`."""
         new = self.checkpoints.take(ending=ending)
-        entry = Entry(
+        entry = LogEntry(
             events=new.events,
             steps=new.steps,
             denials=new.denials,
@@ -182,7 +186,7 @@ class Outbox:
         )
         return {*self.checkpoints.keys, *(key for key in held if len(key) >= MIN_KEY_LENGTH)}
 
-    def _keyless(self, patch: bytes, entry: Entry) -> bytes:
+    def _keyless(self, patch: bytes, entry: LogEntry) -> bytes:
         """A patch cannot have a key blanked and still apply, so a file that shows one is left out."""
         keys = [os.fsencode(key) for key in self._keys]
         if not any(key in patch for key in keys):

@@ -1,4 +1,4 @@
-"""A task as it crosses the network. Workflow code imports this, so the rest of the core loads on use."""
+"""A task as it crosses the network, and the checks that its caller can make."""
 
 import base64
 import math
@@ -12,29 +12,14 @@ from pydantic.alias_generators import to_snake
 
 from code_agent.errors import Advice, ConfigError
 from code_agent.images import Image
+from code_agent.options import AGENT_ONLY, OPTIONS, parse_options
+from code_agent.options.declaration import fields_set
+from code_agent.options.section import Section
 from code_agent.prompts import Parts, Prompt, parts_of
-
-CALLBACKS = ("on_event", "on_approval", "on_stderr", "on_elicitation")
-"""The options that stay with the caller."""
-
-NOT_ON_A_FLEET = {
-    "team": "a worker checkpoints and returns only one task's work, so start a task for each part",
-    "backend": "a worker checkpoints and returns only its own clone of the repo",
-}
-"""The options that neither a caller nor a worker can set, and why."""
 
 Callbacks = dict[str, Callable[..., Any]]
 
-_KEYS = ("api_key", "auth")
 _NO_KEYS = "keys never enter workflow history; give it to the worker"
-_STAYS = {
-    **dict.fromkeys(_KEYS, _NO_KEYS),
-    "hooks": "a hook is a function of this process; give it to the worker",
-    **dict.fromkeys(("base_url", "binary"), "a worker uses its own; put it in the worker's config"),
-    **dict.fromkeys(("additional_directories", "include_ignored"), "a worker has only its clone of the repo"),
-    **dict.fromkeys(("resume", "fork", "session_id"), "a task on a worker starts a session of its own"),
-}
-_OF_THE_AGENT = {"max_concurrency", "store", "temporal"}
 _URL = re.compile(r"(?P<scheme>https?|ssh|git|file)://(?P<authority>[^/]*)(?P<path>/.*)?")
 _SCP = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*:(?!:|//|-)[^@]+")
 _HOST = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*|\[[\da-fA-F:]+\])(:\d+)?")
@@ -49,11 +34,11 @@ class _Data(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
-class Picture(_Data):
+class EncodedImage(_Data):
     base64: str
 
 
-class Choice(_Data):
+class RequestedAdapter(_Data):
     """An adapter by name, and the options that are its alone in a failover chain."""
 
     name: str
@@ -72,14 +57,14 @@ class BudgetLeft(_Data):
     usd: float | None = None
 
 
-class Request(_Data):
+class TaskRequest(_Data):
     """One task, as JSON. It is kept in workflow history, so it holds no key."""
 
-    prompt: Annotated[list[str | Picture], BeforeValidator(_listed)]
+    prompt: Annotated[list[str | EncodedImage], BeforeValidator(_listed)]
     repo_url: str
     ref: str | None = None
     """A branch, a tag or a commit; by default the repo's own default branch."""
-    adapters: Annotated[list[Choice], BeforeValidator(_listed)] = []
+    adapters: Annotated[list[RequestedAdapter], BeforeValidator(_listed)] = []
     """Several are a failover chain. With none, the worker chooses."""
     options: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
     """Run options, level by level; later ones win. Tools and MCP servers are the worker's, by name."""
@@ -105,14 +90,15 @@ class Request(_Data):
 
 def check_no_key(level: Mapping[str, Any]) -> None:
     """Raise ConfigError if these options hold a key, as an option or in `env`."""
-    for name in (name for name in level if to_snake(name) in _KEYS):
-        raise _stays(name, _NO_KEYS)
+    for name in level:
+        if (option := OPTIONS.get(to_snake(name))) and option.fleet == "key":
+            raise _cannot_send(name, _NO_KEYS)
     if isinstance(given := level.get("env"), Mapping):
         from code_agent.permissions.protected import inherited_variables
 
         env = {str(name): str(value) for name, value in given.items()}
         for name in sorted(env.keys() - inherited_variables(env, secrets=False, keys=()).keys()):
-            raise _stays(f"env.{name}", _NO_KEYS)
+            raise _cannot_send(f"env.{name}", _NO_KEYS)
 
 
 def check_repo(url: str, ref: str | None = None) -> None:
@@ -140,7 +126,7 @@ def check_repo(url: str, ref: str | None = None) -> None:
 
 def make_request(
     prompt: Prompt, choice: object = None, levels: Sequence[Mapping[str, Any]] = ()
-) -> tuple[Request, Callbacks]:
+) -> tuple[TaskRequest, Callbacks]:
     """The request, and the callbacks that stay here, by option. It may read a config file, so it blocks.
 
     `choice` is what `create_agent` was given, and `levels` are its defaults and then the run's options.
@@ -148,7 +134,7 @@ def make_request(
     """
     if isinstance(prompt, AsyncIterable):
         raise ConfigError("An async iterable of turns cannot cross the network; give the task one prompt.")
-    adapters, options, kept = _divide(choice, levels)
+    adapters, options, kept = _split(choice, levels)
     url, ref = kept.pop("repo_url", None), kept.pop("ref", None)
     if url is None:
         raise ConfigError(
@@ -156,19 +142,19 @@ def make_request(
             Advice("repo_url", "pass repo_url"),
             ".",
         )
-    parts = [part if isinstance(part, str) else Picture(base64=part.base64) for part in parts_of(prompt)]
-    return Request(prompt=parts, repo_url=url, ref=ref, adapters=adapters, options=options), kept
+    parts = [part if isinstance(part, str) else EncodedImage(base64=part.base64) for part in parts_of(prompt)]
+    return TaskRequest(prompt=parts, repo_url=url, ref=ref, adapters=adapters, options=options), kept
 
 
 def check_defaults(choice: object = None, levels: Sequence[Mapping[str, Any]] = ()) -> None:
     """Raise what `make_request` would for these, before the prompt and the repo are known."""
-    _divide(choice, levels)
+    _split(choice, levels)
 
 
-def _divide(
+def _split(
     choice: object, levels: Sequence[Mapping[str, Any]]
-) -> tuple[list[Choice], list[dict[str, Any]], dict[str, Any]]:
-    """The chain, the levels that cross, and by name the callbacks, the URL and the ref."""
+) -> tuple[list[RequestedAdapter], list[dict[str, Any]], dict[str, Any]]:
+    """Returns the chain, the levels to send, and a dict of the callbacks, `repo_url` and `ref`."""
     chain, shared = _chain(choice)
     given = [dict(level) for level in levels]
     for named in filter(None, [level.pop("adapter", None) for level in given]):
@@ -176,12 +162,14 @@ def _divide(
             shared.pop("model", None)  # it was meant for the config's own adapter
         chain = [each for each in chain if each[0] == named] or [(named, {})]
     kept: dict[str, Any] = {}
-    adapters = [Choice(name=name, options=_level(_as_options(name, own), kept)) for name, own in chain]
+    adapters = [
+        RequestedAdapter(name=name, options=_level(_as_options(name, own), kept)) for name, own in chain
+    ]
     if len(chain) == 1:
         shared = _as_options(chain[0][0], shared)
     options = [_level(level, kept) for level in (shared, *given)]
     if len(adapters) == 1:
-        options, adapters = [adapters[0].options, *options], [Choice(name=adapters[0].name)]
+        options, adapters = [adapters[0].options, *options], [RequestedAdapter(name=adapters[0].name)]
     return adapters, [level for level in options if level], kept
 
 
@@ -195,7 +183,7 @@ def _chain(choice: object) -> tuple[list[tuple[str, dict[str, Any]]], dict[str, 
     if choice is None:
         return [], {}
     if isinstance(choice, Adapter):
-        return [(choice.name, _given(choice.defaults))], {}
+        return [(choice.name, fields_set(choice.defaults))], {}
     if isinstance(choice, os.PathLike) or (
         isinstance(choice, str) and Path(choice).suffix.lower() in FORMATS
     ):
@@ -221,42 +209,47 @@ def _as_options(adapter: str, given: dict[str, Any]) -> dict[str, Any]:
     if not given or adapter not in adapter_names():
         return given
     kind = adapter_class(adapter)
-    own = {name: given[name] for name in kind.capabilities.arguments if name in given and name not in _STAYS}
+    own = {name: given[name] for name in kind.capabilities.arguments if name in given and name != "binary"}
     if not own:
         return given
     rest = {name: value for name, value in given.items() if name not in own}
-    return rest | _given(kind(**own, vendor=given.get("vendor")).defaults)
+    return rest | fields_set(kind(**own, vendor=given.get("vendor")).defaults)
 
 
 def _level(given: Mapping[str, Any], kept: dict[str, Any]) -> dict[str, Any]:
     """One level as JSON, checked as it would be here. What is not a worker's option goes to `kept`."""
-    from code_agent.options import parse_options
-
     values, named = {}, {}
     for key, value in given.items():
         name = to_snake(str(key))
-        if value is None or name in _OF_THE_AGENT:
+        option = OPTIONS.get(name)
+        if value is None or name in (*AGENT_ONLY, "temporal"):
             continue
-        if name in NOT_ON_A_FLEET:
-            if value is not False:
-                raise _stays(name, NOT_ON_A_FLEET[name])
-        elif name in _STAYS:
-            if value:
-                raise _stays(name, _STAYS[name])
-        elif name in ("repo_url", "repo_path"):
+        if name in ("repo_url", "repo_path"):
             check_repo(url := str(value))
             kept["repo_url"] = url
+        elif name == "binary":
+            raise _cannot_send(name, "a worker uses its own; put it in the worker's config")
+        elif option and option.fleet == "unsupported":
+            if value is not False:
+                raise _cannot_send(name, option.fleet_reason)
+        elif option and option.fleet in ("worker", "key"):
+            if value not in (option.default, [], (), {}):
+                raise _cannot_send(name, _NO_KEYS if option.fleet == "key" else option.fleet_reason)
         elif name == "ref":
             kept["ref"] = str(value)
         elif name == "mcp":  # parsed, it would take in this machine's variables
             named[name] = server_names(value)
         else:
             values[key] = value
-    values = _given(parse_options(values))
-    kept |= {name: values.pop(name) for name in CALLBACKS if name in values}
+    values = fields_set(parse_options(values))
+    kept |= {
+        name: values.pop(name)
+        for name in list(values)
+        if OPTIONS[name].fleet in ("callback", "worker callback")
+    }
     check_no_key(values)
     if not all(isinstance(each, str) for each in values.get("custom_tools", ())):
-        raise _stays("custom_tools", "register the function on the worker, and give its name here")
+        raise _cannot_send("custom_tools", "register the function on the worker, and give its name here")
     if isinstance(schema := values.get("output_schema"), type):
         from code_agent.tools.output import Shape
 
@@ -274,29 +267,25 @@ def server_names(given: object) -> dict[str, list[str]]:
         for names in lists.values()
     ):
         return {key: list(names) for key, names in lists.items()}
-    raise _stays("mcp", 'register the server on the worker, and give its name here, as in mcp=["tracker"]')
-
-
-def _given(section: BaseModel) -> dict[str, Any]:
-    return {name: value for name, value in section if name in section.model_fields_set}
+    raise _cannot_send(
+        "mcp", 'register the server on the worker, and give its name here, as in mcp=["tracker"]'
+    )
 
 
 def _plain(value: object, where: str) -> Any:
-    from code_agent.options.section import Section
-
     if isinstance(value, Section):
-        value = _given(value)
+        value = fields_set(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(each, f"{where}.{key}") for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(each, where) for each in value]
     if isinstance(value, float) and not math.isfinite(value):
-        raise _stays(where, "give a finite number, or leave it out")
+        raise _cannot_send(where, "give a finite number, or leave it out")
     if value is None or isinstance(value, str | int | float):
         return value
     kind = "function" if callable(value) else type(value).__name__
-    raise _stays(where, f"it holds a {kind} of this process, so give a name or set it on the worker")
+    raise _cannot_send(where, f"it holds a {kind} of this process, so give a name or set it on the worker")
 
 
-def _stays(option: str, why: str) -> ConfigError:
+def _cannot_send(option: str, why: str) -> ConfigError:
     return ConfigError(f"The option {option} cannot cross the network: {why}.")

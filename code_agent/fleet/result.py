@@ -13,7 +13,7 @@ from code_agent.errors import CodeAgentError, TaskError
 from code_agent.result import Delivery, Result
 
 if TYPE_CHECKING:
-    from code_agent.fleet.record import Record
+    from code_agent.fleet.state import LogState
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,16 +56,16 @@ class FleetResult(Result):
         self._delivery.applied = applied
 
 
-def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
+def result_of(task_id: str, state: "LogState", output: object) -> FleetResult:
     """It reads the whole patch, so it blocks."""
-    ending, patch = record.ending, record.patch
+    ending, patch = state.ending, state.patch
     assert ending
-    files = describe(patch, lambda path: display(path) in record.unreadable) if patch else []
+    files = describe(patch, lambda path: display(path) in state.unreadable) if patch else []
     return FleetResult(
         task_id=task_id,
         session_id=task_id,
-        adapter=record.latest.adapter,
-        repo_path=Path(record.latest.workspace or os.devnull),
+        adapter=state.latest.adapter,
+        repo_path=Path(state.latest.workspace or os.devnull),
         status=ending.status,
         text=ending.text,
         output=output,
@@ -74,15 +74,15 @@ def result_of(task_id: str, record: "Record", output: object) -> FleetResult:
         files=sorted(files, key=lambda file: file.path),
         change=ending.change,
         outside_patch=list(ending.outside_patch),
-        tool_calls=record.calls,
-        denials=record.denials,
-        todos=record.todos,
-        usage=record.latest.usage,
-        duration_s=record.latest.seconds,
+        tool_calls=state.calls,
+        denials=state.denials,
+        todos=state.todos,
+        usage=state.latest.usage,
+        duration_s=state.latest.seconds,
         check=ending.check,
-        commit=record.latest.commit,
-        attempts=record.workers,
-        _steps=record.patches if ending.patch is None else [patch],
+        commit=state.latest.commit,
+        attempts=state.workers,
+        _steps=state.patches if ending.patch is None else [patch],
         _isolated=True,
         _delivery=Delivery(None, applied=False),
     )

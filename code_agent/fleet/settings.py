@@ -25,7 +25,7 @@ def _filled(text: str) -> str:
 Name = Annotated[str, AfterValidator(_filled)]
 
 
-class Settings(Section):
+class TemporalSettings(Section):
     """What is left out comes from Temporal's own config file and `TEMPORAL_*` variables."""
 
     address: Name | None = None
@@ -45,18 +45,18 @@ class Settings(Section):
     """How many workers may fail at one task. One that drains has not failed."""
 
 
-def parse_settings(temporal: object) -> Settings:
-    """`temporal` is an address, True, a mapping, a connected Client or Settings."""
+def parse_settings(temporal: object) -> TemporalSettings:
+    """`temporal` is an address, True, a mapping, a connected Client or TemporalSettings."""
     if not (find_spec("temporalio") and find_spec("fsspec")):
         raise UnsupportedError('A fleet needs the extra "temporal": pip install "code-agent-sdk[temporal]".')
-    if isinstance(temporal, Settings):
+    if isinstance(temporal, TemporalSettings):
         return temporal
     if isinstance(temporal, Mapping):
         values = {to_snake(str(key)): value for key, value in temporal.items() if value is not None}
     else:
         values = {} if temporal is True else {"address" if isinstance(temporal, str) else "client": temporal}
-    for name in values.keys() - Settings.model_fields.keys():
-        raise unknown("option", name, Settings.model_fields, "temporal")
+    for name in values.keys() - TemporalSettings.model_fields.keys():
+        raise unknown("option", name, TemporalSettings.model_fields, "temporal")
     if "client" in values:
         if not isinstance(values["client"], getattr(sys.modules.get("temporalio.client"), "Client", ())):
             raise ConfigError(
@@ -66,7 +66,7 @@ def parse_settings(temporal: object) -> Settings:
         for name in values.keys() & {"address", "namespace", "profile", "api_key", "tls"}:
             raise ConfigError(f"temporal.client is connected already, so leave out temporal.{name}.")
     try:
-        return Settings.model_validate(values)
+        return TemporalSettings.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         name, why = to_snake(str(problem["loc"][0])), problem["msg"].removeprefix("Value error, ")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
@@ -77,7 +77,7 @@ class Worker:
         import temporalio.worker
         from temporalio import activity
 
-        from code_agent.fleet.activity import Shift
+        from code_agent.fleet.activity import Attempt
         from code_agent.fleet.connection import connect, pollers
         from code_agent.fleet.workflows import ACTIVITY, Job, LogWorkflow, Summary, TaskWorkflow
 
@@ -87,7 +87,7 @@ class Worker:
         @activity.defn(name=ACTIVITY)
         async def run_task(job: Job) -> Summary:
             stores = job.storage and settings.storage is not None
-            return await Shift(job, self.ceiling, self._agents, stores=stores).work()
+            return await Attempt(job, self.ceiling, self._agents, stores=stores).work()
 
         return temporalio.worker.Worker(
             client,
@@ -108,17 +108,13 @@ class Worker:
 
             import code_agent.fleet.activity
             import code_agent.fleet.connection  # noqa: F401
-            from code_agent._runtime.usage import load_prices
-            from code_agent.fleet.record import parsers
+            from code_agent.agent import load_prices
+            from code_agent.fleet.state import parsers
             from code_agent.fleet.storage import local_folder
 
             parsers()
         load_prices()
-        agent = self.ceiling._agent(None)
-        for adapter, own in zip(agent.adapters, agent.standing(), strict=True):
-            with loading(type(adapter)), suppress(CodeAgentError):  # a task that needs it says what is wrong
-                adapter.installed()
-                adapter.check(own.options)
+        self.ceiling.load_adapters()
         if folder := local_folder(self.settings.storage):
             self.ceiling.hidden.append(folder)  # it holds other tasks' prompts and patches
 

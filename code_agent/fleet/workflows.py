@@ -19,7 +19,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 ACTIVITY = "code_agent.run_task"
 TASK_TIMEOUT = timedelta(seconds=5)
 """Signals wait behind a workflow task, so a worker that dies in one holds a log up for this long."""
-DOZE = timedelta(minutes=10)
+START_DELAY = timedelta(minutes=10)
 """Each run of a log starts with this delay, in which a signal is one event and no worker's work, where it
 would be four and a workflow task. Only a signal-with-start ends the delay early."""
 _FOREVER = timedelta(days=365)
@@ -101,10 +101,10 @@ async def run_task(
 
 
 async def _run(job: Job, task_queue: str) -> Summary:
-    async def tell(signal: str, **word: str) -> None:
+    async def tell(signal: str, **fields: str) -> None:
         with suppress(FailureError):  # no worker has opened the log, or it is closed
             log = workflow.get_external_workflow_handle(log_id(job.task_id))
-            await log.signal(signal, json.dumps(word).encode())
+            await log.signal(signal, json.dumps(fields).encode())
 
     activity: workflow.ActivityHandle[Summary] = workflow.start_activity(
         ACTIVITY,
@@ -164,4 +164,4 @@ class LogWorkflow:
         with suppress(TimeoutError):
             await workflow.wait_condition(lambda: self._closed or self._full, timeout=_IDLE)
         if self._signals and not self._closed:
-            workflow.continue_as_new(backoff_start_interval=DOZE)
+            workflow.continue_as_new(backoff_start_interval=START_DELAY)

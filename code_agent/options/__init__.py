@@ -1,6 +1,6 @@
 """The run options, and how mistakes in them are explained."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,6 +15,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from code_agent.errors import ConfigError, Setting, unknown
+from code_agent.options.declaration import Flag, Option, by_key
 from code_agent.options.mcp import Mcp, Server
 from code_agent.options.section import NO_FLAG, Amount, Count, Section
 
@@ -126,62 +127,386 @@ class Team(Section):
     """At one time."""
 
 
+_ONLY_ITS_CLONE = "a worker has only its clone of the repo"
+_OWN_SESSION = "a task on a worker starts a session of its own"
+
+
 class Options(Section):
-    """Every option of `Agent.run`. An adapter or an agent takes the same ones as defaults."""
+    """Every option of `Agent.run`, parsed. An adapter or an agent takes the same ones as defaults.
 
-    repo_path: Folder = Path()
-    additional_directories: list[Folder] = []
-    isolation: Literal["none", "worktree"] = "none"
-    backend: Any = None
-    include_ignored: list[Annotated[str, BeforeValidator(_path_text)]] = []
-    check: Annotated[str, AfterValidator(_command)] | None = None
-    check_timeout: Amount = 600
-    env: Annotated[dict[str, str], AfterValidator(_variables)] = {}
+    This is the one declaration of each option. After changing one, run `scripts/generate-options`, which
+    writes `RunOptions` and docs/options.md from it.
+    """
 
-    model: Annotated[Any, AfterValidator(_model)] = None
-    reasoning: Reasoning | None = None
-    profile: Profile | None = None
-    temperature: Annotated[NonNegativeFloat, NO_FLAG] | None = None
-    max_output_tokens: Count | None = None
-    system_prompt: str | Replace | None = None
+    # The model
 
-    permission_mode: Mode = "auto"
-    tools: ToolRules | None = None
-    hooks: Any = None
-    on_approval: Callable[..., Any] | None = None
-    approval_timeout: Amount = 600
-    network: bool = False
-    private_addresses: bool = False
-    sandbox: Literal["auto", "external"] = "auto"
-    trust_repo: bool = False
+    model: Annotated[Any, AfterValidator(_model)] = Option(
+        shown="the adapter's",
+        accepts="str | ModelObject",
+        flag=Flag("--model", "NAME", "the model (default: the adapter's)"),
+        chain="own",
+        teammates="own",
+        fleet="examined",
+    ).field()
+    """The model's name. The native loop also takes a model object. See docs/providers.md."""
 
-    mcp: Mcp | None = None
-    on_elicitation: Callable[..., Any] | None = None
-    custom_tools: list[Any] = []
-    memory: bool = False
-    agents: dict[str, SubAgent] = {}
-    team: Team | bool = False
-    output_schema: Annotated[Any, AfterValidator(_schema)] = None
+    reasoning: Reasoning | None = Option(
+        shown="the model's",
+        flag=Flag("--reasoning", "LEVEL", "off, low, medium or high"),
+        chain="may differ",
+        teammates="own",
+        fleet="free",
+    ).field()
+    """How much the model thinks: `off`, `low`, `medium` or `high`."""
 
-    max_turns: Count | None = None
-    max_cost_usd: Amount | None = None
-    max_total_tokens: Count | None = None
-    timeout: Amount | None = None
-    stall_timeout: Amount = 900
+    profile: Profile | None = Option(chain="may differ", teammates="own", fleet="free").field()
+    """`fast`, `balanced` or `high`, which set `reasoning` to `low`, `medium` or `high`."""
 
-    resume: str | None = None
-    fork: bool = False
-    session_id: str | None = None
+    temperature: Annotated[NonNegativeFloat, NO_FLAG] | None = Option(
+        shown="the model's", accepts="float", chain="may differ", teammates="own", fleet="free"
+    ).field()
+    """The sampling temperature."""
 
-    api_key: Key | None = None
-    base_url: Url | None = None
-    auth: Auth = Auth.model_construct()
-    vendor: dict[str, dict[str, Any]] = {}
+    max_output_tokens: Count | None = Option(
+        shown="the model's", chain="may differ", teammates="own", fleet="limit"
+    ).field()
+    """The most tokens in one reply of the model."""
 
-    on_event: Callable[..., Any] | None = None
-    on_stderr: Callable[..., Any] | None = None
-    debug: bool = False
-    trace_content: bool = False
+    system_prompt: str | Replace | None = Option(
+        accepts="str | Replace | Mapping[str, str]", chain="may differ", teammates="own", fleet="free"
+    ).field()
+    """Text to append to the adapter's coding prompt, or `{"replace": text}` to use in its place."""
+
+    # The workspace
+
+    repo_path: Folder = Option(
+        Path(),
+        shown="the current folder",
+        flag=Flag("--repo", "DIR", "the workspace (default: the current folder)"),
+    ).field()
+    """The folder that the task works in."""
+
+    additional_directories: list[Folder] = Option(
+        [],
+        flag=Flag("--add-dir", "DIR", "one more folder for the workspace", "list"),
+        fleet_reason=_ONLY_ITS_CLONE,
+    ).field()
+    """More folders that count as inside the workspace. Their changes are not in the diff."""
+
+    isolation: Literal["none", "worktree"] = Option(
+        "none",
+        flag=Flag("--isolation", "KIND", "worktree to work in a private copy; `code-agent apply` follows"),
+        teammates="leader only",
+        fleet="free",
+    ).field()
+    """`worktree` runs the task in a private copy of the folder. See docs/parallel.md."""
+
+    include_ignored: list[Annotated[str, BeforeValidator(_path_text)]] = Option(
+        [],
+        accepts="Sequence[str | Path]",
+        flag=Flag("--include-ignored", "PATH", "an ignored path for the copy, such as .venv", "list"),
+        teammates="leader only",
+        fleet_reason=_ONLY_ITS_CLONE,
+        needs=(("isolation", "team"), 'include_ignored fills a private copy; pass isolation="worktree" too.'),
+    ).field()
+    """Paths that git ignores but a private copy should have, such as `.venv`."""
+
+    check: Annotated[str, AfterValidator(_command)] | None = Option(
+        accepts="str",
+        flag=Flag("--check", "COMMAND", "what a good result passes, such as 'pytest -q'", group="check"),
+        teammates="leader only",
+        fleet="examined",
+    ).field()
+    """A command that judges an isolated task's result, such as `pytest -q`. See docs/parallel.md."""
+
+    check_timeout: Amount = Option(
+        600,
+        flag=Flag(
+            "--check-timeout", "SECONDS", "how long the check may take (default: 600)", "amount", "check"
+        ),
+        fleet="limit",
+        needs=(("check",), "check_timeout is the time that the check may take; pass check too."),
+    ).field()
+    """The seconds that `check` may take."""
+
+    backend: Any = Option(
+        shown="the host's disk",
+        accepts="Backend",
+        chain="may differ",
+        fleet="unsupported",
+        fleet_reason="a worker checkpoints and returns only its own clone of the repo",
+        python_only=True,
+    ).field()
+    """Where the files are kept and the commands run. See docs/backends.md."""
+
+    env: Annotated[dict[str, str], AfterValidator(_variables)] = Option(
+        {}, accepts="Mapping[str, str | float]", merge="by key", fleet="examined"
+    ).field()
+    """Variables for commands. A provider's key here pays for the model. See docs/configuration.md."""
+
+    # Permissions
+
+    permission_mode: Mode = Option(
+        "auto",
+        flag=Flag("--mode", "MODE", "strict, auto (default) or permissive", group="permissions"),
+        teammates="narrow",
+        fleet="examined",
+    ).field()
+    """What may run without asking: `strict`, `auto` or `permissive`. See docs/permissions.md."""
+
+    tools: ToolRules | None = Option(
+        accepts="ToolRules | Mapping[str, Sequence[str] | None]",
+        merge="combine",
+        chain="may differ",
+        teammates="narrow",
+        fleet="examined",
+    ).field()
+    """Rules for tools, commands and paths, under `allow`, `deny`, `ask` and `auto_approve`.
+
+    Each of the four has a flag, such as `--deny`. See docs/permissions.md.
+    """
+
+    hooks: Any = Option(
+        accepts="Hooks",
+        merge="combine",
+        fleet_reason="a hook is a function of this process; give it to the worker",
+        python_only=True,
+    ).field()
+    """Your functions for the events `PreToolUse`, `PostToolUse`, `UserPromptSubmit`, `Stop` and `PreCompact`.
+
+    For example, `{"PreToolUse": [{"matcher": "Write|Edit", "hooks": [function]}]}`.
+    """
+
+    on_approval: Callable[..., Any] | None = Option(
+        accepts="Callable[[ApprovalRequest], object]", fleet="callback", python_only=True
+    ).field()
+    """Called when a call needs approval. Returns `Allow()` or `Deny(reason)`. See docs/permissions.md."""
+
+    approval_timeout: Amount = Option(600, fleet="limit").field()
+    """The seconds that `on_approval` has to answer, after which the call is denied."""
+
+    network: bool = Option(
+        False,
+        flag=Flag(
+            "--network",
+            None,
+            "open the network to commands, and let the web tools run",
+            "switch",
+            "permissions",
+        ),
+        teammates="narrow",
+        fleet="switch",
+    ).field()
+    """Opens the network to commands, and lets the web tools run."""
+
+    private_addresses: bool = Option(False, fleet="switch").field()
+    """Lets `WebFetch` reach private and loopback addresses."""
+
+    sandbox: Literal["auto", "external"] = Option(
+        "auto",
+        flag=Flag(
+            "--sandbox",
+            "KIND",
+            "auto (default), or external if this container is the boundary",
+            group="permissions",
+        ),
+        fleet="switch",
+    ).field()
+    """`external` says that your container is the boundary, so commands need no sandbox of ours."""
+
+    trust_repo: bool = Option(
+        False,
+        flag=Flag(
+            "--trust-repo", None, "load the repo's hooks, MCP servers and settings", "switch", "permissions"
+        ),
+        fleet="switch",
+    ).field()
+    """Loads the repo's own hooks, MCP servers and settings, which can run code."""
+
+    # Tools and helpers
+
+    custom_tools: list[Any] = Option(
+        [],
+        accepts="Sequence[Callable[..., Any] | Tool | str]",
+        merge="add",
+        fleet="examined",
+        python_only=True,
+    ).field()
+    """Python functions that the model may call; on a fleet, the names of the worker's. See docs/tools.md."""
+
+    mcp: Mcp | None = Option(
+        accepts="Mcp | str | Path | Mapping[str, Any] | Sequence[Server | Mapping[str, Any] | str]",
+        flag=Flag("--mcp", "FILE", 'a file of MCP servers, with "mcpServers"', "file"),
+        merge="combine",
+        fleet="examined",
+    ).field()
+    """MCP servers, or the path of a file that lists them. See docs/mcp.md."""
+
+    on_elicitation: Callable[..., Any] | None = Option(fleet="worker callback", python_only=True).field()
+    """Called with an `ElicitationRequest` when an MCP server asks the user for input. See docs/mcp.md."""
+
+    agents: dict[str, SubAgent] = Option(
+        {}, accepts="Mapping[str, SubAgent | Mapping[str, Any]]", merge="by key", fleet="examined"
+    ).field()
+    """Sub-agents by name, each with a `description` and a `prompt`. See docs/tools.md."""
+
+    team: Team | bool = Option(
+        False,
+        accepts="bool | Team | Mapping[str, Any]",
+        merge="by key",
+        fleet="unsupported",
+        fleet_reason="a worker checkpoints and returns only one task's work, so start a task for each part",
+    ).field()
+    """Lets the model start teammates, each in a private copy of the folder. See docs/teams.md."""
+
+    output_schema: Annotated[Any, AfterValidator(_schema)] = Option(
+        accepts="type[BaseModel] | Mapping[str, Any]",
+        flag=Flag(
+            "--output-schema",
+            "FILE",
+            "a JSON Schema; the answer goes to standard output, and the transcript to standard error",
+        ),
+        teammates="leader only",
+        fleet="free",
+    ).field()
+    """A pydantic model or a JSON Schema for the answer, which is then in `result.output`."""
+
+    # Limits
+
+    max_turns: Count | None = Option(
+        flag=Flag("--max-turns", "N", "model requests", "count", "limits"), fleet="limit"
+    ).field()
+    """Stops the task before a model request beyond this many."""
+
+    max_cost_usd: Amount | None = Option(
+        flag=Flag("--max-cost", "USD", "dollars, at list prices", "amount", "limits"), fleet="limit"
+    ).field()
+    """Stops the task once it has spent this many dollars, at list prices. The model's price must be known."""
+
+    max_total_tokens: Count | None = Option(
+        flag=Flag("--max-tokens", "N", "tokens, in and out", "count", "limits"), fleet="limit"
+    ).field()
+    """Stops the task once it has used this many tokens, in and out."""
+
+    timeout: Amount | None = Option(
+        flag=Flag("--timeout", "SECONDS", "seconds", "amount", "limits"), fleet="limit"
+    ).field()
+    """Stops the task after this many seconds, not counting its time in the queue."""
+
+    stall_timeout: Amount = Option(900, fleet="limit").field()
+    """Stops the task after this many seconds without an event."""
+
+    # Sessions and memory
+
+    resume: str | None = Option(
+        flag=Flag(
+            "--resume",
+            "SESSION",
+            "an id, a unique prefix, or last for this folder's latest",
+            group="sessions",
+        ),
+        teammates="leader only",
+        fleet_reason=_OWN_SESSION,
+        session="continues",
+    ).field()
+    """The id of a session to continue. See docs/sessions.md."""
+
+    fork: bool = Option(
+        False,
+        flag=Flag("--fork", None, "with --resume, go on in a copy of it", "on", "sessions"),
+        teammates="leader only",
+        fleet_reason=_OWN_SESSION,
+        session="continues",
+    ).field()
+    """With `resume`, continues in a copy and leaves that session as it is."""
+
+    session_id: str | None = Option(
+        shown="a random id", teammates="leader only", fleet_reason=_OWN_SESSION, session="names"
+    ).field()
+    """The id to give a new session."""
+
+    memory: bool = Option(
+        False,
+        flag=Flag(
+            "--memory", None, "let the model save and recall notes about this repo", "switch", "sessions"
+        ),
+        fleet="switch",
+    ).field()
+    """Lets the model save and recall notes about the repo. See docs/memory.md."""
+
+    # Accounts and vendors
+
+    api_key: Key | None = Option(chain="own", teammates="own", fleet="key").field()
+    """The key that pays for the model. See docs/configuration.md."""
+
+    base_url: Url | None = Option(
+        chain="own", teammates="own", fleet_reason="a worker uses its own; put it in the worker's config"
+    ).field()
+    """The address of the model's server, such as a gateway."""
+
+    auth: Auth = Option(
+        Auth.model_construct(),
+        accepts="Auth | Mapping[str, Any]",
+        merge="by key",
+        chain="may differ",
+        teammates="own",
+        fleet="key",
+    ).field()
+    """Keys by provider, so that one call suits any adapter. See docs/configuration.md."""
+
+    vendor: dict[str, dict[str, Any]] = Option(
+        {}, merge="by key", chain="may differ", teammates="own", fleet="examined"
+    ).field()
+    """Settings that only one adapter understands, under its name or its vendor's. The others skip them."""
+
+    # Watching a task
+
+    on_event: Callable[..., Any] | None = Option(
+        accepts="Callable[[Event], object]", teammates="leader only", fleet="callback", python_only=True
+    ).field()
+    """Called with every event, in order."""
+
+    on_stderr: Callable[..., Any] | None = Option(
+        accepts="Callable[[str], object]", fleet="worker callback", python_only=True
+    ).field()
+    """Called with each line that the vendor's program writes to standard error."""
+
+    debug: bool = Option(
+        False,
+        flag=Flag("--debug", None, "log each step and decision on standard error", "on"),
+        fleet="switch",
+    ).field()
+    """Logs each step and decision. See docs/observability.md."""
+
+    trace_content: bool = Option(False, fleet="switch").field()
+    """Puts prompts, replies and tool calls' content in traces. See docs/observability.md."""
+
+
+OPTIONS: Mapping[str, Option] = {
+    name: next(each for each in field.metadata if isinstance(each, Option))
+    for name, field in Options.model_fields.items()
+}
+"""Each option's declaration, by name."""
+
+AGENT_ONLY = ("max_concurrency", "store")
+"""What an `Agent` takes besides run options."""
+
+
+def spellings(names: Iterable[str]) -> set[str]:
+    """These names, in snake_case and in camelCase."""
+    return {spelling for name in names for spelling in (name, to_camel(name))}
+
+
+def overlay(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Put one level of options over another, each by its declared merge rule."""
+    values = dict(earlier)
+    for name, value in later.items():
+        if (rule := OPTIONS[name].merge) == "add":
+            value = [*(each for each in values.get(name, ()) if each not in value), *value]
+        elif rule != "replace":
+            value = by_key(values.get(name), value)
+        values[name] = value
+    return values
 
 
 _NESTED: dict[str, type[Section]] = {
@@ -207,7 +532,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
         raise _explain(error.errors()) from None
 
 
-_KNOWN = {spelling for name in Options.model_fields for spelling in (name, to_camel(name))}
+_KNOWN = spellings(OPTIONS)
 
 
 def _explain(problems: "list[ErrorDetails]") -> ConfigError:

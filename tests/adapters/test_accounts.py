@@ -11,7 +11,7 @@ from temporalio.exceptions import ApplicationError
 from code_agent import ConfigError, UnsupportedError, create_agent, query
 from code_agent._runtime.merge import merge
 from code_agent.fleet.ceiling import Ceiling
-from code_agent.fleet.request import Request, make_request
+from code_agent.fleet.request import TaskRequest, make_request
 from code_agent.fleet.workflows import run_task
 from code_agent.options import parse_options
 from code_agent.testing import say, shell
@@ -79,7 +79,7 @@ def test_the_callers_key_chooses_the_adapter_and_the_provider():
     assert create_agent(env={"OPENAI_API_KEY": FIRST}).adapter.name == "codex"
     assert create_agent(auth={"openai_api_key": FIRST}).adapter.name == "codex"
     agent = create_agent(env={"MISTRAL_API_KEY": FIRST})
-    account = agent.adapter.credentials(agent.standing()[0].options)
+    account = agent.adapter.credentials(agent.merged_defaults()[0].options)
     assert (account.api_key, account.base_url) == (FIRST, "https://api.mistral.ai/v1")
 
 
@@ -141,11 +141,13 @@ def test_a_fleet_takes_no_key_and_no_address_in_env(tmp_path):
         with pytest.raises(ConfigError, match=f"env.{name}"):
             make_request("Go", "claude", [{"repo_url": url, "env": {name: FIRST}}])
         with pytest.raises(ConfigError, match=f"env.{name}"):
-            Request(prompt="Go", repo_url=url, options={"env": {name: FIRST}})
+            TaskRequest(prompt="Go", repo_url=url, options={"env": {name: FIRST}})
     config = {"adapter": "claude", "env": {KEY: FIRST}}
     ceiling = Ceiling("auto", config, repos=[url], variables=[ADDRESS])
     with pytest.raises(ConfigError, match="only the worker chooses"):
-        ceiling.admit(Request(prompt="Go", repo_url=url, options={"env": {ADDRESS: "http://x"}}), tmp_path)
+        ceiling.admit(
+            TaskRequest(prompt="Go", repo_url=url, options={"env": {ADDRESS: "http://x"}}), tmp_path
+        )
 
 
 def test_hooks_for_another_adapter_add_up_under_either_name():

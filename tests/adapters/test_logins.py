@@ -151,7 +151,7 @@ async def test_a_login_goes_to_no_address_that_the_caller_has_not_listed(
 def test_the_vendors_own_address_needs_no_consent(vendor, url, scripted_model):
     log_in(vendor)
     agent = create_agent(vendor, base_url=url)
-    assert agent.adapter.credentials(agent.standing()[0].options).base_url == url
+    assert agent.adapter.credentials(agent.merged_defaults()[0].options).base_url == url
 
 
 async def test_an_oauth_token_is_a_login_and_no_other_vendor_takes_its_place(scripted_model, tmp_path):

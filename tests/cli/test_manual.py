@@ -12,6 +12,8 @@ def words(parser):
         yield from action.option_strings
         if isinstance(action, argparse._SubParsersAction):
             for name, command in action.choices.items():
+                if add := getattr(command, "add_arguments", None):
+                    add(command)
                 yield from (name, *words(command))
 
 

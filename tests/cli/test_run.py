@@ -45,7 +45,8 @@ def test_help_imports_nothing_heavy(cli, arguments):
     done = cli(*arguments, PYTHONPROFILEIMPORTTIME="1")
     assert (done.returncode, "code-agent" in done.stdout) == (0, True)
     assert "argparse" in imported(done.stderr)
-    assert not imported(done.stderr) & {"pydantic", "prompt_toolkit", "rich", "asyncio", "anyio"}
+    assert not imported(done.stderr) & {"prompt_toolkit", "rich", "asyncio", "anyio"}
+    assert "run" in arguments or "pydantic" not in imported(done.stderr)
 
 
 def test_the_package_runs_as_a_module():

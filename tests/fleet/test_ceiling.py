@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from code_agent import Agent, Allow, ConfigError, NativeAgent, StateBackend, UnsupportedError, create_agent
-from code_agent._runtime.merge import merge
+from code_agent.agent import merge
 from code_agent.fleet import ceiling as ceilings
-from code_agent.fleet import objections as module
 from code_agent.fleet.cloning import new_folder
-from code_agent.fleet.request import NOT_ON_A_FLEET, Choice, Request
-from code_agent.options import Options, parse_options
+from code_agent.fleet.request import RequestedAdapter, TaskRequest
+from code_agent.options import parse_options
 from code_agent.testing import call, read, say, shell, write
 
 URL = "https://example.invalid/team/app.git"
@@ -34,8 +33,8 @@ def folder(scripted_model):
 
 def request(*levels, adapters=(), url=URL):
     # Unchecked, as one from a client in another language is.
-    chain = [Choice.model_validate(each) for each in adapters]
-    return Request.model_construct(prompt=["Go"], repo_url=url, adapters=chain, options=list(levels))
+    chain = [RequestedAdapter.model_validate(each) for each in adapters]
+    return TaskRequest.model_construct(prompt=["Go"], repo_url=url, adapters=chain, options=list(levels))
 
 
 def merged(ceiling, *levels, adapters=()):
@@ -46,15 +45,20 @@ def merged(ceiling, *levels, adapters=()):
 async def run(ceiling, folder, *levels, on_approval=None, url=URL):
     admitted = ceiling.admit(request(*levels, url=url), folder, on_approval)
     async with Agent(admitted.adapters, store=None) as agent:
-        result = await (await agent._launch(admitted.plan(agent, admitted.prompt), agent.sessions)).wait()
+        result = await (await agent.launch(admitted.prepare(agent, admitted.prompt))).wait()
     result.raise_for_status()
     return result
 
 
-def test_every_option_is_in_one_class():
-    classes = [module.FREE, module.LIMITS, module.SWITCHES, module.EXAMINED, module.WORKERS, NOT_ON_A_FLEET]
-    counts = {name: sum(name in each for each in classes) for name in Options.model_fields}
-    assert {name: count for name, count in counts.items() if count != 1} == {}
+def test_a_hook_on_the_workers_adapter_binds_a_task_on_another(scripted_model):
+    hooks = {"PreToolUse": [{"hooks": [print]}]}
+    ceiling = Ceiling(config=NativeAgent(hooks=hooks), repos=["https://example.com"])
+    for name in ("native", "codex"):
+        asked = TaskRequest(prompt="Go", repo_url="https://example.com/a.git", adapters=name)
+        admitted = ceiling.admit(asked, Path("clone"))
+        (adapter,) = admitted.adapters
+        merged = merge(adapter, [adapter.defaults, *map(parse_options, admitted.levels)])
+        assert [hook.function for hook in merged.overrides.hooks["PreToolUse"]] == [print]
 
 
 def test_what_is_above_the_ceiling_is_named(scripted_model):
@@ -68,11 +72,14 @@ def test_what_is_above_the_ceiling_is_named(scripted_model):
         "Edit(../x)",
         "Edit(.claude/**)",
     )
+    switches = "network private_addresses trust_repo debug trace_content memory"
+    workers_own = """repo_path additional_directories include_ignored resume fork session_id api_key auth
+        base_url hooks on_event on_approval on_stderr on_elicitation"""
     for name, level in [
         ("permission_mode", {"permissionMode": "permissive"}),
         ("sandbox", {"sandbox": "external"}),
-        *((name, {name: True}) for name in module.SWITCHES - {"sandbox"}),
-        *((name, {name: "x"}) for name in module.WORKERS),
+        *((name, {name: True}) for name in switches.split()),
+        *((name, {name: "x"}) for name in workers_own.split()),
         *(("tools.auto_approve", {"tools": {"autoApprove": [rule]}}) for rule in rules),
         ("max_turns", {"max_turns": 11}),
         ("env.BASH_ENV", {"env": {"BASH_ENV": "start.sh"}}),
@@ -110,7 +117,7 @@ def test_a_request_makes_the_worker_read_no_file_and_no_variable(scripted_model,
     with pytest.raises(ConfigError, match='Unknown option "binary"'):
         merged(ceiling, adapters=[{"name": "codex", "options": {"binary": "/bin/sh"}}])
     with pytest.raises(ConfigError, match="above this worker's ceiling"):
-        ceiling.admit(Request(prompt="Go", repo_url=tmp_path.as_uri()), tmp_path)
+        ceiling.admit(TaskRequest(prompt="Go", repo_url=tmp_path.as_uri()), tmp_path)
 
 
 def test_a_models_name_cannot_take_the_configs_key_elsewhere(scripted_model):

@@ -17,7 +17,7 @@ from temporalio.converter import DataConverter, PayloadCodec, StorageDriverClaim
 
 from code_agent import Allow, CodeAgentError, ConfigError, Deny, Image, UnsupportedError, create_agent
 from code_agent.fleet import Ceiling, Worker
-from code_agent.fleet.record import Entry, Record, Word, dump
+from code_agent.fleet.state import ControlMessage, LogEntry, LogState, dump
 from code_agent.fleet.storage import external_storage
 from code_agent.testing import call, fail, say, shell, stall, write
 
@@ -295,14 +295,14 @@ async def test_what_cannot_work_on_a_fleet_says_why(monkeypatch):
 
 
 def test_a_record_passes_over_repeats_and_replaced_attempts():
-    record, entry = Record(), Entry(messages=[{"role": "user", "text": "\ud800"}])
-    record.hear(Word("begin", attempt=1), 1)
+    record, entry = LogState(), LogEntry(messages=[{"role": "user", "text": "\ud800"}])
+    record.apply(ControlMessage("begin", attempt=1), 1)
     for number in (0, 0):
         record.add(1, number, True, dump(entry))
     record.add(1, 1, False, dump(entry)[:9])
-    record.hear(Word("begin", attempt=2), 2)
+    record.apply(ControlMessage("begin", attempt=2), 2)
     record.add(1, 2, True, dump(entry)[9:])
-    record.hear(Word("end", attempt=1), 3)
-    record.hear(Word("begin", attempt=1), 3)
+    record.apply(ControlMessage("end", attempt=1), 3)
+    record.apply(ControlMessage("begin", attempt=1), 3)
     record.add(2, 0, True, dump(replace(entry, commit="second")))
     assert (record.messages, record.latest.commit, record.ending) == (entry.messages * 2, "second", None)

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from code_agent import CodexAgent, ConfigError, Image
-from code_agent.fleet.request import Request, check_repo, make_request
+from code_agent.fleet.request import TaskRequest, check_repo, make_request
 
 URL = "https://example.invalid/team/app.git"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
@@ -31,7 +31,7 @@ def test_a_request_survives_json_and_the_callbacks_stay():
     request, callbacks = make_request(["Look", Image(PNG)], "codex", [defaults, options])
 
     assert callbacks == {"on_event": print, "on_approval": bool}
-    assert Request.model_validate_json(request.model_dump_json()) == request
+    assert TaskRequest.model_validate_json(request.model_dump_json()) == request
     assert (request.repo_url, request.ref, request.adapters[0].name) == (URL, "v1", "codex")
     assert request.parts() == ["Look", Image(PNG)]
     assert request.options == [
@@ -125,12 +125,12 @@ def test_a_ref_is_only_a_name(ref):
 
 
 def test_a_workflow_makes_one_plainly_and_cannot_put_a_key_in_it():
-    request = Request(prompt="Fix it", repo_url=URL, adapters="codex", options={"max_turns": 3})
+    request = TaskRequest(prompt="Fix it", repo_url=URL, adapters="codex", options={"max_turns": 3})
     assert request == made("codex", max_turns=3)
     with pytest.raises(ConfigError, match="keys never enter"):
-        Request(prompt="Fix it", repo_url=URL, options={"apiKey": "sk-secret"})
+        TaskRequest(prompt="Fix it", repo_url=URL, options={"apiKey": "sk-secret"})
 
 
-def test_importing_it_leaves_the_core_unloaded():
-    code = "import sys, code_agent.fleet.request; assert 'code_agent.options' not in sys.modules"
+def test_importing_the_workflows_leaves_the_core_unloaded():
+    code = "import sys, code_agent.fleet.workflows; assert 'code_agent.options' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

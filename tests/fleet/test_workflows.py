@@ -14,7 +14,7 @@ from temporalio.worker import Replayer, Worker
 
 from code_agent import create_agent
 from code_agent.fleet.connection import pollers
-from code_agent.fleet.log import Log
+from code_agent.fleet.log import TaskLog
 from code_agent.fleet.result import result_of
 from code_agent.fleet.workflows import LogWorkflow, Summary, TaskWorkflow, log_id, run_task
 from code_agent.testing import say, stall, write
@@ -142,9 +142,9 @@ async def test_stored_histories_replay_and_read(monkeypatch):
     monkeypatch.setattr("code_agent.fleet.log.history", history)
     client, results = await Client.connect("127.0.0.1:1", lazy=True), {}
     for id in ("moved", "cancelled", "lost"):
-        async for _ in (log := Log(client, id, "code-agent")).follow():
+        async for _ in (log := TaskLog(client, id, "code-agent")).follow():
             pass
-        results[id] = result_of(id, log.record, None)
+        results[id] = result_of(id, log.state, None)
     moved, cancelled, lost = results.values()
     assert (moved.status, moved.text, moved.attempts, moved.usage.requests) == ("completed", "Done.", 2, 4)
     assert [(each.name, each.is_error) for each in moved.tool_calls] == [

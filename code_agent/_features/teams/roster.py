@@ -1,8 +1,8 @@
-"""Checks the option `team` before any work, and settles a plan for each adapter that teammates may use."""
+"""Checks the option `team` before any work, and makes a plan for each adapter that teammates may use."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from code_agent._runtime.isolation import plan_mirror
 from code_agent._runtime.merge import merge
@@ -11,22 +11,13 @@ from code_agent._runtime.preflight import make_plan
 from code_agent.adapter import Adapter, Overrides
 from code_agent.adapter.choices import adapter_from
 from code_agent.errors import Advice, ConfigError, UnsupportedError
-from code_agent.options import Options, Team, ToolRules
+from code_agent.options import OPTIONS, Mode, Options, Team, ToolRules
+from code_agent.options.declaration import fields_set
 from code_agent.permissions.calls import TEAM, Allow, Call, Deny
 from code_agent.permissions.hooks import TOOL_EVENTS, Hook
 from code_agent.permissions.rules import parse_rule
 
 MOVING = ("EnterWorktree", "ExitWorktree")
-_MODES = ("strict", "auto", "permissive")
-_ITS_OWN = {
-    *("model", "reasoning", "profile", "temperature", "max_output_tokens", "system_prompt"),
-    *("api_key", "base_url", "auth", "vendor"),
-}
-_NARROWED = {"permission_mode", "network", "tools"}
-_LEADERS_ALONE = {
-    *("isolation", "include_ignored", "check", "output_schema"),
-    *("resume", "fork", "session_id", "on_event"),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,18 +37,18 @@ def with_team(leader: Plan) -> tuple[Plan, Roster]:
         raise ConfigError(f'A team has a tool called "{name}" too; rename yours with @tool(name=...).')
     copied = Options.model_construct(isolation="worktree", include_ignored=leader.options.include_ignored)
     plan_mirror(copied, leader.repo_path)  # for its checks, which a leader that is not isolated has not had
-    stuck = [
+    unable_to_move = [
         candidate.adapter.name for candidate in leader.candidates if not candidate.adapter.capabilities.moves
     ]
-    for rules in leader.merged.rules if stuck else ():
+    for rules in leader.merged.rules if unable_to_move else ():
         for name in sorted({*(rules.allow or ()), *rules.auto_approve, *rules.ask}.intersection(MOVING)):
             raise UnsupportedError(
-                f"The {stuck[0]} adapter cannot change folder while it runs, so it has no {name}. "
+                f"The {unable_to_move[0]} adapter cannot change folder while it runs, so it has no {name}. "
                 'Start a teammate, or pass isolation="worktree".'
             )
     plans = {name: _plan(leader, adapter, name) for name, adapter in _adapters(leader, team).items()}
     keys = list(dict.fromkeys(key for plan in (leader, *plans.values()) for key in plan.keys))
-    # They change nothing by themselves: each teammate's call, and each file that comes home, is judged.
+    # They change nothing by themselves: the gate still judges each teammate's calls and merged files.
     own = tuple(parse_rule(name, "auto_approve", leader.policy.folders, TEAM) for name in TEAM)
 
     def teamed(plan: Plan) -> Plan:
@@ -66,7 +57,7 @@ def with_team(leader: Plan) -> tuple[Plan, Roster]:
         )
 
     plans = {name: teamed(plan) for name, plan in plans.items()}
-    return teamed(leader), Roster(plans, team.max_teammates, moves=not stuck)
+    return teamed(leader), Roster(plans, team.max_teammates, moves=not unable_to_move)
 
 
 def _adapters(leader: Plan, team: Team) -> dict[str, Adapter | None]:
@@ -87,7 +78,9 @@ def _adapters(leader: Plan, team: Team) -> dict[str, Adapter | None]:
 
 
 def _plan(leader: Plan, adapter: Adapter | None, name: str) -> Plan:
-    shared = {key: getattr(leader.options, key) for key in leader.options.model_fields_set - _LEADERS_ALONE}
+    shared = {
+        key: it for key, it in fields_set(leader.options).items() if OPTIONS[key].teammates != "leader only"
+    }
     if adapter is None:
         merged = replace(leader.merged, options=Options.model_construct(**shared))
         return replace(leader, merged=merged, shape=None, mirror=None)
@@ -105,19 +98,21 @@ def _plan(leader: Plan, adapter: Adapter | None, name: str) -> Plan:
 
 
 def _levels(leader: Plan, adapter: Adapter, shared: Mapping[str, Any]) -> list[Options]:
-    """What goes over the adapter's defaults, which can then only take permissions away."""
+    """The leader's options as levels over the adapter's defaults, which can only tighten permissions."""
     ours, defaults = leader.options, adapter.defaults
-    for key in sorted(defaults.model_fields_set - _ITS_OWN - _NARROWED):
-        if getattr(defaults, key) != getattr(ours, key):
+    for key in sorted(defaults.model_fields_set):
+        if OPTIONS[key].teammates not in ("own", "narrow") and getattr(defaults, key) != getattr(ours, key):
             raise ConfigError(
                 f"A teammate takes {key} from its leader; ", Advice("per_agent", "give it to the agent"), "."
             )
     vendors = {candidate.adapter.capabilities.vendor for candidate in leader.candidates}
     sections = Options.model_construct(vendor={k: v for k, v in ours.vendor.items() if k not in vendors})
     theirs = merge(adapter, [defaults, sections]).options
-    values = {key: value for key, value in shared.items() if key not in _ITS_OWN}
+    values = {key: value for key, value in shared.items() if OPTIONS[key].teammates != "own"}
     if "permission_mode" in theirs.model_fields_set:
-        values["permission_mode"] = min(ours.permission_mode, theirs.permission_mode, key=_MODES.index)
+        values["permission_mode"] = min(
+            ours.permission_mode, theirs.permission_mode, key=get_args(Mode).index
+        )
     if "network" in theirs.model_fields_set:
         values["network"] = ours.network and theirs.network
     values["tools"] = ToolRules(auto_approve=[rule.text for rule in leader.policy.auto_approve])

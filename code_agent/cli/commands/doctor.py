@@ -82,7 +82,7 @@ def _agents(config: Path | None) -> Iterator[Finding]:
             broken.append(name)
             continue
         # A chain may hold one adapter twice, with two accounts.
-        for adapter, merged in zip(agent.adapters, agent.standing(), strict=True):
+        for adapter, merged in zip(agent.adapters, agent.merged_defaults(), strict=True):
             lines = []
             try:
                 adapter.installed()

@@ -4,11 +4,11 @@ import argparse
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from code_agent.cli import exits
-from code_agent.cli.arguments import amount, filled
-from code_agent.cli.flags import add_flags, read_prompt, rules_and_folders, settings
+from code_agent.cli.arguments import filled
+from code_agent.cli.flags import add_flags, option_flags, read_prompt, rules_and_folders, settings
 from code_agent.cli.signals import unstoppable
 from code_agent.cli.ui.screen import Screen, escaped, note
 from code_agent.errors import ConfigError, ConflictError
@@ -24,21 +24,19 @@ _NOT_HERE = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def flag(name: str, metavar: str, text: str, kind: Any = filled, **more: Any) -> None:
-        parser.add_argument(name, metavar=metavar, help=text, type=kind, **more)
-
     parser.usage = "%(prog)s PROMPT --agent ENTRANT --agent ENTRANT [options]"
     parser.epilog = (
         "Exit codes: 0 one passed, 1 none passed or a conflict, 2 bad usage or config, 130 interrupted."
     )
     parser.add_argument("prompt", metavar="PROMPT", help="what to do; - reads it from standard input")
-    flag("--agent", "ENTRANT", "ADAPTER, ADAPTER:MODEL or a config file", action="append", required=True)
-    flag("--check", "COMMAND", "what a good result passes, such as 'pytest -q'")
-    flag("--check-timeout", "SECONDS", "how long the check may take (default: 600)", amount)
+    entrant = "ADAPTER, ADAPTER:MODEL or a config file"
+    parser.add_argument(
+        "--agent", metavar="ENTRANT", help=entrant, type=filled, action="append", required=True
+    )
     parser.add_argument("--first", action="store_true", help="stop the others once one passes")
     applying = "apply the winner without asking (default: ask on a terminal, and else apply none)"
     parser.add_argument("--apply", action=argparse.BooleanOptionalAction, help=applying)
-    add_flags(parser, *_NOT_HERE)
+    add_flags(parser, *_NOT_HERE, check=True)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -47,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
     from code_agent.cli.ui.approval import can_ask
     from code_agent.cli.ui.scoreboard import follow, reasons
 
-    options = {"check": args.check, "check_timeout": args.check_timeout}
+    options = {name: getattr(args, name) for name in option_flags("check")}
     agents = [_entrant(name, args) for name in args.agent]
     standings, interrupted = asyncio.run(follow(agents, read_prompt(args), options, first=args.first))
     stored = all(agent.sessions.store for agent in agents)

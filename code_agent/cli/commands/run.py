@@ -8,7 +8,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from code_agent.cli import exits, remote
-from code_agent.cli.flags import LIMITS, add_flags, fleet_options, read_prompt, rules_and_folders, settings
+from code_agent.cli.flags import (
+    add_flags,
+    fleet_options,
+    option_flags,
+    read_prompt,
+    rules_and_folders,
+    settings,
+)
 from code_agent.cli.ui.screen import Screen, escaped, note
 from code_agent.errors import ConfigError
 
@@ -75,7 +82,8 @@ def main(args: argparse.Namespace) -> int:
     ):
         note(escaped(line))
     if result.error:
-        from_config = [name for name in LIMITS if getattr(configured, name) and not getattr(args, name)]
+        limits = option_flags("limits")
+        from_config = [name for name in limits if getattr(configured, name) and not getattr(args, name)]
         note(f"code-agent: {in_flags(result.error, from_config)}")
     return {"completed": exits.DONE, "failed": exits.FAILED, "cancelled": exits.INTERRUPTED}[result.status]
 

@@ -9,11 +9,6 @@ from code_agent.cli import exits
 from code_agent.cli.ui.screen import Screen
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
-_PYTHON_ONLY = (
-    "backend",
-    "custom_tools",
-)
-"""Besides the callbacks."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +38,7 @@ def _config() -> dict[str, Any]:
     from pydantic_core import PydanticOmit
 
     from code_agent.adapter.registry import adapter_class, adapter_names
-    from code_agent.options import Options
+    from code_agent.options import OPTIONS, Options
 
     class WithoutCallbacks(GenerateJsonSchema):
         def callable_schema(self, schema: Any) -> Any:
@@ -51,7 +46,7 @@ def _config() -> dict[str, Any]:
 
     options = Options.model_json_schema(by_alias=False, schema_generator=WithoutCallbacks)
     sections, text, anything = options.pop("$defs"), {"type": "string"}, {"type": "object"}
-    fields = {name: field for name, field in options["properties"].items() if name not in _PYTHON_ONLY}
+    fields = {name: field for name, field in options["properties"].items() if not OPTIONS[name].python_only}
     scalars = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
 
     server = sections["Server"]

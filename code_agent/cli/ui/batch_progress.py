@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from code_agent.batch import Batch, BatchSummary, Record
+from code_agent.batch import Batch, BatchSummary, ResultRecord
 from code_agent.cli.signals import stopped_by_signals
 from code_agent.cli.ui.screen import OutputLost, Screen, Span, escaped
 
@@ -25,7 +25,7 @@ async def follow(batch: Batch, *, as_json: bool) -> BatchSummary:
             # In a thread, so that a slow reader holds up neither the tasks nor Ctrl-C.
             await asyncio.to_thread(bar.show, batch.summary(), len(batch.running), screen, spans)
 
-    async def tell(record: Record) -> None:
+    async def tell(record: ResultRecord) -> None:
         nonlocal ended
         ended += 1
         place = f"[{ended}/{batch.summary().total}] "
@@ -67,7 +67,7 @@ def _spending(summary: BatchSummary) -> str:
     return f"{summary.tokens:,} tokens, {cost}"
 
 
-def _line(record: Record) -> Iterator[Span]:
+def _line(record: ResultRecord) -> Iterator[Span]:
     status = "check failed" if record["check"] and not record["check"]["passed"] else record["status"]
     yield status, _STYLES.get(status, "red")
     facts = []

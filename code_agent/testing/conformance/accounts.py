@@ -1,6 +1,7 @@
 """Whose key pays, and where it goes."""
 
 import os
+from typing import Any
 
 import pytest
 
@@ -28,7 +29,7 @@ class TestAccounts:
         with ScriptedModel() as theirs:
             theirs.script(shell(f"env > seen; echo {_TENANT}"), say("Done."))
             address = os.environ[names.addresses[0]].replace(rig.model.url, theirs.url)
-            earlier = {"api_key": _EARLIER, "base_url": os.environ[names.addresses[0]]}
+            earlier: dict[str, Any] = {"api_key": _EARLIER, "base_url": os.environ[names.addresses[0]]}
             async with create_agent(rig.adapter, repo_path=rig.repo, **earlier) as agent:
                 env = {names.keys[0]: _TENANT, names.addresses[0]: address}
                 result = await rig.finish(await agent.run("Go.", env=env))

@@ -28,7 +28,7 @@ class TestDifferences:
     ) -> None:
         if refuses := option in rig.adapter.capabilities.refuses:
             with pytest.raises(UnsupportedError, match=option):
-                await rig.agent.run("Do the work.", **{option: value})
+                await rig.agent.start("Do the work.", {option: value})
         else:
             await rig.run(**{option: value})
             assert value in rig.model.ledger[0].body.values()

@@ -65,4 +65,4 @@ class TestOutput:
     async def test_a_bad_schema_raises(self, rig: Rig) -> None:
         for schema in ({"type": "objekt"}, {"$ref": "https://example.invalid/schema"}, str):
             with pytest.raises(ConfigError, match="output_schema"):
-                await rig.agent.run("Review.", output_schema=schema)
+                await rig.agent.run("Review.", output_schema=schema)  # type: ignore[arg-type]

@@ -21,8 +21,8 @@ _CUT_OFF = "Interrupted when its worker stopped; it may have run in part."
 
 
 @dataclass(frozen=True, slots=True)
-class Word:
-    """A short message in the log, from anyone."""
+class ControlMessage:
+    """A short message in the log, from a caller, a worker or the workflow."""
 
     kind: Literal["queued", "begin", "left", "send", "thinking", "allow", "deny", "cancel", "end"]
     id: str = ""
@@ -39,7 +39,7 @@ class Word:
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PendingApproval:
     """An approval that the worker waits for."""
 
     request: ApprovalRequest
@@ -64,7 +64,7 @@ class Ending:
 
 
 @dataclass(slots=True, kw_only=True)
-class Entry:
+class LogEntry:
     """What a worker has to add since its last entry. All of them together are the checkpoint."""
 
     events: list[Annotated[Event, Field(discriminator="type")]] = field(default_factory=list)
@@ -78,8 +78,8 @@ class Entry:
     """Without their output, which the events have."""
     denials: list[Denial] = field(default_factory=list)
     heard: list[str] = field(default_factory=list)
-    """The `send` words that the task took."""
-    questions: dict[str, Question] | None = None
+    """The `send` messages that the task took."""
+    questions: dict[str, PendingApproval] | None = None
     """All the open ones, if they have changed."""
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
@@ -90,7 +90,7 @@ class Entry:
     ending: Ending | None = None
 
 
-def dump(value: Entry | Word) -> bytes:
+def dump(value: LogEntry | ControlMessage) -> bytes:
     """JSON. Not through pydantic, which refuses the lone surrogates that a tool may give."""
 
     def plain(value: Any) -> Any:
@@ -103,12 +103,12 @@ def dump(value: Entry | Word) -> bytes:
 
 
 @cache
-def parsers() -> tuple[TypeAdapter[Entry], TypeAdapter[Word]]:
+def parsers() -> tuple[TypeAdapter[LogEntry], TypeAdapter[ControlMessage]]:
     """Slow the first time, so call it in a thread."""
-    return TypeAdapter(Entry), TypeAdapter(Word)
+    return TypeAdapter(LogEntry), TypeAdapter(ControlMessage)
 
 
-class Record:
+class LogState:
     """A task as its log has it so far.
 
     The server puts the log in one order, so all readers agree that an attempt counts until the next begins.
@@ -124,7 +124,7 @@ class Record:
         self.overdue = 0
         """From 1 once the attempts have run out."""
         self.last_fault = _SILENT
-        self.latest = Entry()
+        self.latest = LogEntry()
         self.events: list[Event] = []
         """Those that the reader has not taken yet."""
         self.messages: list[dict[str, Any]] = []
@@ -136,7 +136,7 @@ class Record:
         self.todos: list[Todo] = []
         self.sent: dict[str, str] = {}
         self.heard: set[str] = set()
-        self.questions: dict[str, Question] = {}
+        self.questions: dict[str, PendingApproval] = {}
         self.cancelled = False
         self.ending: Ending | None = None
         self._held = False
@@ -161,11 +161,11 @@ class Record:
         said = (each.get("text", "") for each in reversed(self.messages) if each["role"] == "assistant")
         return next(said, "")
 
-    def hear(self, word: Word, time: float) -> None:
+    def apply(self, control: ControlMessage, time: float) -> None:
         if self.ending:
             return
-        if word.kind == "begin" and word.attempt > self.attempt and self.owner in ("", word.id):
-            self.overdue = max(word.attempt - len(self.drains) - word.limit, 0)
+        if control.kind == "begin" and control.attempt > self.attempt and self.owner in ("", control.id):
+            self.overdue = max(control.attempt - len(self.drains) - control.limit, 0)
             self._interrupt(time)
             if not self.overdue:
                 self.workers, self.last_fault = self.workers + 1, _SILENT
@@ -173,30 +173,30 @@ class Record:
                 message = "Its worker stopped; another goes on from the last checkpoint."
                 self.events.append(ErrorEvent(code="crashed", message=message, retryable=True, time=time))
                 self._note(StatusEvent(phase="retrying", detail="crashed", message_id=self._unfinished), time)
-            self.attempt, self.owner, self._next, self._pieces = word.attempt, word.id, 0, []
+            self.attempt, self.owner, self._next, self._pieces = control.attempt, control.id, 0, []
             self._held = True
-        elif word.kind == "left" and word.id == self.owner:
-            self._held &= word.attempt != self.attempt
-            if word.code:
-                self.last_fault = word.text
+        elif control.kind == "left" and control.id == self.owner:
+            self._held &= control.attempt != self.attempt
+            if control.code:
+                self.last_fault = control.text
             else:
-                self.drains.add(word.attempt)
-        elif word.kind == "queued" and not self.attempt:
-            self._note(StatusEvent(phase="queued", detail=word.text), time)
-        elif word.kind == "send":
-            self.sent[word.id] = word.text
-        elif word.kind == "cancel" and self._held:
+                self.drains.add(control.attempt)
+        elif control.kind == "queued" and not self.attempt:
+            self._note(StatusEvent(phase="queued", detail=control.text), time)
+        elif control.kind == "send":
+            self.sent[control.id] = control.text
+        elif control.kind == "cancel" and self._held:
             self.cancelled = True
-        elif word.kind in ("cancel", "end") and word.attempt in (0, self.attempt):
+        elif control.kind in ("cancel", "end") and control.attempt in (0, self.attempt):
             self._interrupt(time)
-            status: Outcome = "failed" if word.code else "cancelled"
-            self.ending = Ending(status=status, text=self.text, code=word.code, message=word.text)
-            if word.code:
-                self._note(ErrorEvent(code=word.code, message=word.text), time)
+            status: Outcome = "failed" if control.code else "cancelled"
+            self.ending = Ending(status=status, text=self.text, code=control.code, message=control.text)
+            if control.code:
+                self._note(ErrorEvent(code=control.code, message=control.text), time)
             self._note(StatusEvent(phase=status), time)
 
     def add(self, attempt: int, number: int, last: bool, piece: bytes) -> None:
-        """Take a piece of an entry. One that comes twice, or from a replaced attempt, is passed over."""
+        """Take a piece of an entry. One that comes twice, or from a replaced attempt, is ignored."""
         if self.ending or (attempt, number) != (self.attempt, self._next):
             return
         self._next += 1
@@ -205,7 +205,7 @@ class Record:
             data, self._pieces = b"".join(self._pieces), []
             self._enter(parsers()[0].validate_python(json.loads(data)))
 
-    def _enter(self, entry: Entry) -> None:
+    def _enter(self, entry: LogEntry) -> None:
         for event in entry.events:
             self._note(event, event.time)
         self.messages += entry.messages
