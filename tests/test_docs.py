@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 
+import code_agent
 from code_agent.testing import say
 from code_agent.testing.__main__ import _load
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+ROOT_PAGES = sorted(ROOT.glob("*.md"))
+PAGES = [*ROOT_PAGES, *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"(?:^<!-- model: ([^\n]*) -->\n)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EXAMPLES = [
     pytest.param(script, code, id=f"{page.stem}-{number}")
@@ -41,11 +43,17 @@ def test_example(scripted_model, tmp_path, script, code):
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", ROOT_PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
+    """scripts/docs checks the pages in docs/, but MkDocs does not see these."""
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
         ]
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: code_agent\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted([*listed, "createAgent"]) == sorted(code_agent.__all__)
