@@ -41,6 +41,7 @@ nav:
       - temporal-workflows.md
       - observability.md
   - Reference:
+      - options.md
       - api.md
       - capabilities.md
       - limits.md
@@ -77,8 +78,10 @@ plugins:
             preload_modules: [code_agent_claude, code_agent_codex, code_agent_native]
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
+            show_attribute_values: false
             show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
