@@ -93,7 +93,7 @@ class RunOptions(FleetOptions, total=False):
     Default: `600`. Adapters: all.
     """
 
-    backend: Backend | None
+    backend: Backend | Mapping[str, Backend] | None
     """Where the files are kept and the commands run. See docs/backends.md.
 
     Default: the host's disk. Adapters: native.

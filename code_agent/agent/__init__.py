@@ -141,7 +141,7 @@ class Agent:
         return Conversation(self, self.sessions if self._stores else Sessions(MemoryStore()), dict(options))
 
     async def warm(self, **options: Unpack["RunOptions"]) -> None:
-        """Open a spare connection for one task with these options, so that it starts at once."""
+        """Open a connection ahead of one task with these options, so that it starts at once."""
         closes = self.times_closed
         prepared = await asyncio.to_thread(self.prepare, "-", options)
         from code_agent._runtime.resources import warm
@@ -167,7 +167,7 @@ class Agent:
         return await self._find(task_id).cancel()
 
     async def aclose(self) -> None:
-        """Cancel every task, and end the spares, the MCP servers and the adapter's processes."""
+        """Cancel every task, and end the idle connections, the MCP servers and the adapter's processes."""
         self.times_closed += 1
         # A task of its own: called from a tool, this is cancelled along with that tool.
         _closing.add(closing := asyncio.create_task(self._close()))
@@ -373,10 +373,10 @@ def _size(task: Task, result: Result) -> int:
 
 
 def _discard_pools(loops: Mapping[asyncio.AbstractEventLoop, "Pool"]) -> None:
-    """When an agent is dropped, so that an agent for each task leaves no spares behind."""
-    for loop, spares in list(loops.items()):
+    """Close a dropped agent's idle connections, so that making an agent for each task leaks none."""
+    for loop, pool in list(loops.items()):
         with suppress(RuntimeError):  # a loop that has closed took its connections with it
-            loop.call_soon_threadsafe(spares.discard)
+            loop.call_soon_threadsafe(pool.discard)
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""A batch's output folder. All of it blocks, and whatever a kill interrupts is as if it had not begun."""
+"""A batch's output folder. Every method blocks, and a write that a kill interrupts leaves no trace."""
 
 import fcntl
 import json
@@ -41,7 +41,7 @@ class OutputFolder:
         self.finished: set[str] = set()
         """The keys of the lines that earlier runs finished."""
         self.spent = Spending()
-        """By earlier runs."""
+        """What earlier runs spent."""
         self.running: dict[str, tuple[str, Spending]] = {}
         """By a line's key, the task that a killed run left on a fleet, and its part of `spent`."""
 

@@ -40,7 +40,7 @@ Agents = dict[tuple[Adapter, ...], Agent]
 
 
 class Attempt:
-    """One attempt at a task, with all that surrounds its run: the clone, the log and the heartbeats."""
+    """One worker's attempt at a task: it clones the repo, runs the task, writes the log and heartbeats."""
 
     def __init__(self, job: Job, ceiling: Ceiling, agents: Agents, *, stores: bool) -> None:
         self._job, self._ceiling, self._agents, self._stores = job, ceiling, agents, stores

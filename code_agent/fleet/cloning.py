@@ -67,7 +67,7 @@ async def clone(
     try:
         try:
             async with asyncio.timeout(timeout):
-                return await _while_it_answers(git, url, ref)
+                return await _check_out_unless_silent(git, url, ref)
         except TimeoutError:
             raise ConfigError(f"Cannot clone {url}: it took more than {timeout:g} s.") from None
     except BaseException:
@@ -75,7 +75,7 @@ async def clone(
         raise
 
 
-async def _while_it_answers(git: "_Git", url: str, ref: str | None) -> str:
+async def _check_out_unless_silent(git: "_Git", url: str, ref: str | None) -> str:
     """Git waits minutes for a host that drops packets. A second, small call tells that from a large repo."""
     work = asyncio.create_task(_check_out(git, url, ref))
     try:
@@ -113,7 +113,7 @@ async def _check_out(git: "_Git", url: str, ref: str | None) -> str:
 
 
 class _Git:
-    """Git with the worker's own settings and credentials, and nobody to ask."""
+    """Runs git with the worker's own settings and credentials, and with prompts turned off."""
 
     def __init__(self, folder: Path, url: str) -> None:
         self.folder, self._url = folder, url
@@ -141,7 +141,7 @@ class _Git:
             raise ConfigError(f"Cannot clone {self._url}: {words[-500:].rstrip('.')}. {advice}")
 
     async def commit(self, name: str) -> str:
-        """The commit of that name, or nothing."""
+        """The commit that the name resolves to, if any."""
         _, output, _ = await self.run("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}")
         return output.decode().strip()
 

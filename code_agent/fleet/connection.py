@@ -63,7 +63,7 @@ def _options(temporal: TemporalSettings) -> dict[str, Any]:
 
 async def pollers(client: Client, task_queue: str) -> int:
     """How many workers the queue has. Raises ConfigError if the server does not answer or refuses."""
-    # Of workflows, since a worker whose slots are all taken asks for no activities.
+    # Count workflow pollers: a worker whose slots are all taken does not poll for activities.
     request = DescribeTaskQueueRequest(
         namespace=client.namespace,
         task_queue=TaskQueue(name=task_queue),

@@ -13,7 +13,7 @@ USUAL_VARIABLES = re.compile(
     r"|SSL_CERT_(FILE|DIR)|VIRTUAL_ENV|CONDA_PREFIX|(JAVA|CARGO|RUSTUP)_HOME|GO(PATH|ROOT)|PYENV_ROOT|NVM_DIR"
     r"|GIT_(AUTHOR|COMMITTER)_(NAME|EMAIL)"
 )
-"""Those that programs need to run at all. Commands get no other, unless it is shared."""
+"""The variables that programs need to run at all. Commands get no others, unless they are shared."""
 NO_GIT_CONFIG = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 """Git fails on a config that it cannot read."""
 

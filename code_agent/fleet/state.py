@@ -117,12 +117,12 @@ class LogState:
     def __init__(self) -> None:
         self.attempt = 0
         self.owner = ""
-        """The activity that began it. Another workflow may ask for the same task id."""
+        """The activity that runs the task. Another workflow may ask for the same task id."""
         self.workers = 0
         """How many have worked on it."""
         self.drains: set[int] = set()
         self.overdue = 0
-        """From 1 once the attempts have run out."""
+        """How many attempts have begun beyond the limit."""
         self.last_fault = _SILENT
         self.latest = LogEntry()
         self.events: list[Event] = []
@@ -140,7 +140,7 @@ class LogState:
         self.cancelled = False
         self.ending: Ending | None = None
         self._held = False
-        """Whether a worker has the task, for all that the log says."""
+        """Whether a worker has the task, as far as the log shows."""
         self._pieces: list[bytes] = []
         self._next = 0
         self._open: dict[tuple[str | None, str], ToolCallEvent] = {}

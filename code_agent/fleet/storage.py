@@ -87,7 +87,7 @@ class _Folder(StorageDriver):
 
     @contextmanager
     def _opened(self, failure: str = "The storage failed") -> Iterator[tuple[Any, str]]:
-        """Anew for each use: fsspec keeps a connection for each thread, since FTP's cannot serve two."""
+        """Opened for each use: fsspec keeps a connection for each thread, since FTP's cannot serve two."""
         try:
             yield fsspec.url_to_fs(self._url)
         except Exception as error:  # each file system has errors of its own

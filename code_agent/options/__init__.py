@@ -1,8 +1,8 @@
 """The run options, and how mistakes in them are explained."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -231,7 +231,7 @@ class Options(Section):
 
     backend: Any = Option(
         shown="the host's disk",
-        accepts="Backend",
+        accepts="Backend | Mapping[str, Backend]",
         chain="may differ",
         fleet="unsupported",
         fleet_reason="a worker checkpoints and returns only its own clone of the repo",
@@ -509,15 +509,16 @@ def overlay(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, A
     return values
 
 
-_NESTED: dict[str, type[Section]] = {
-    "tools": ToolRules,
-    "auth": Auth,
-    "system_prompt": Replace,
-    "agents": SubAgent,
-    "team": Team,
-    "mcp": Mcp,
-    "servers": Server,
-}
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if arguments := get_args(annotation):
+        for each in arguments:
+            yield from _sections_in(each)
+    elif isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+
+
+_NESTED = {name: kind for name, it in Options.model_fields.items() for kind in _sections_in(it.annotation)}
+_NESTED["servers"] = Server
 
 
 def parse_options(values: Mapping[str, Any]) -> Options:

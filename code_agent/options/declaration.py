@@ -32,7 +32,10 @@ class Option(NamedTuple):
     chain: Literal["same", "may differ", "own"] = "same"
     """Among the adapters of a failover chain. An `own` value suits one vendor, so they cannot share it."""
     teammates: Literal["inherit", "narrow", "own", "leader only"] = "inherit"
-    """Whether a teammate gets the leader's value, may tighten it, has its adapter's, or has none."""
+    """Whether a teammate gets the leader's value, may tighten it, has its adapter's, or has none.
+
+    A `narrow` option needs a line in `teams.roster` that picks the tighter of two values.
+    """
     fleet: Literal[
         "worker", "key", "unsupported", "callback", "worker callback", "free", "limit", "switch", "examined"
     ] = "worker"

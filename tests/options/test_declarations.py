@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from temporalio.exceptions import ApplicationError
 
 from code_agent import ConfigError, NativeAgent, RunOptions, create_agent
 from code_agent.fleet import Ceiling
 from code_agent.fleet.request import TaskRequest, make_request
-from code_agent.options import OPTIONS
+from code_agent.fleet.workflows import run_task
+from code_agent.options import OPTIONS, spellings
 from code_agent.options.declaration import Option
 
 ROOT = Path(__file__).parents[2]
@@ -48,6 +50,12 @@ def test_an_option_that_declares_nothing_is_refused_on_a_fleet_and_equal_in_a_ch
     for error, use in uses.items():
         with pytest.raises(ConfigError, match=error):
             use()
+
+
+@pytest.mark.parametrize("key", sorted(spellings(name for name, it in OPTIONS.items() if it.fleet == "key")))
+async def test_workflow_code_knows_every_key_though_it_cannot_import_the_declarations(key):
+    with pytest.raises(ApplicationError, match=f"{key} would enter history"):
+        await run_task("Go", repo_url="https://example.com/a.git", options={key: "secret"})
 
 
 def test_making_an_agent_loads_neither_the_types_nor_the_names_that_load_on_use():

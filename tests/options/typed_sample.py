@@ -59,6 +59,7 @@ async def accepted(key: str | None, model: Model, composite: CompositeBackend) -
     await race(["claude", agent], "Go", check="pytest -q", first=True)
     await run_batch(agent, "tasks.jsonl", "out", **careful)
     ClaudeCodeAgent(binary="claude", vendor={"anthropic": {"effort": "low"}})
+    NativeAgent(backend={"spec": StateBackend()})
     CodexAgent(reasoning="high", auth={"openai_api_key": key})
     NativeAgent(backend=FilesystemBackend("."), context_window=8000, compaction={"threshold": 0.5})
 
