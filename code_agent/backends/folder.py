@@ -13,11 +13,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from code_agent._system.files import open_file
-
 _ACL = "system.posix_acl_access"
 _OF_THE_CONTENT = ("security.capability", "security.ima", "security.evm")
 """Attributes that vouch for the old bytes."""
+
+
+def open_file(path: str) -> BinaryIO:
+    """Open a regular file to read it."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        raise OSError(f"{path} is a folder; name a file in it.")
+    if not stat.S_ISREG(mode):
+        raise OSError(f"{path} is a pipe, socket or device; only regular files can be used.")
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
 def store(path: str, data: bytes, kind: str | None = None) -> None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from code_agent._system.files import open_file
 from code_agent._system.footprints import all_footprints
 from code_agent._workspace.instructions import folders_down_to
 from code_agent.errors import ConfigError
@@ -113,12 +112,14 @@ def _read(file: Path, top: Path) -> bytes:
             return b""
         if not (real := file.resolve()).is_relative_to(top):
             raise _unread(file, "a link leads out of the repository. Put a copy in its place.")
-        with open_file(str(real)) as opened:
+        if not stat.S_ISREG(real.stat().st_mode):  # opening a pipe would hang
+            raise _unread(file, "it is not a regular file.")
+        with real.open("rb") as opened:
             data = opened.read(MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return b""
     except OSError as error:
-        raise _unread(file, f"{error.strerror}." if error.strerror else "it is not a regular file.") from None
+        raise _unread(file, f"{error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise _unread(file, f"it is larger than {MAX_BYTES >> 20} MB.")
     return data

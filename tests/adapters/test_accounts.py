@@ -9,6 +9,7 @@ from claude_agent_sdk import ClaudeAgentOptions
 from temporalio.exceptions import ApplicationError
 
 from code_agent import ConfigError, UnsupportedError, create_agent, query
+from code_agent._features.teams.roster import with_team
 from code_agent._runtime.merge import merge
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.request import TaskRequest, make_request
@@ -23,7 +24,7 @@ FIRST, SECOND = "made-up-first-key", "made-up-second-key"
 
 
 def plan(choice, *levels):
-    return create_agent(choice)._plan("-", [{"tools": {"deny": ["Bash"]}}, *levels])
+    return create_agent(choice).prepare("-", {"tools": {"deny": ["Bash"]}}, *levels).plan
 
 
 @pytest.mark.parametrize("choice", ["claude", {"adapter": "native", "model": "claude-opus-5"}])
@@ -67,7 +68,8 @@ def test_a_teammate_with_an_account_of_its_own_gets_no_key_from_env(tmp_path):
     own = {"adapter": "codex", "api_key": SECOND, "base_url": "http://127.0.0.1:1/v1"}
     team = {"adapters": {"own": own, "plain": "codex"}}
     made = plan("claude", {"repo_path": tmp_path, "team": team, "env": {"OPENAI_API_KEY": FIRST}})
-    assert [each.candidates[0].credentials.api_key for each in made.team.plans.values()] == [SECOND, FIRST]
+    _, roster = with_team(made)
+    assert [each.candidates[0].credentials.api_key for each in roster.plans.values()] == [SECOND, FIRST]
 
 
 async def test_a_workflow_sends_no_key_in_env():

@@ -31,7 +31,7 @@ class Recorder:
         self.on_call, self._scheduler = None, Scheduler()
 
     def line_up(self, name):
-        return self._scheduler.line_up(overlaps=False)
+        return self._scheduler.line_up(overlaps=name == "Agent")
 
     def stderr(self, line):
         pass

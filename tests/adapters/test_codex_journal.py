@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from code_agent import CodexAgent, TaskError
+from code_agent._runtime.calls import Scheduler
 from code_agent.adapter import JournalLost, Setup
 from code_agent.options import parse_options
 from code_agent.testing import call, say, stall, think
@@ -20,7 +21,12 @@ both_modes = pytest.mark.parametrize("model", [None, "gpt-5.5"], ids=["code-mode
 
 @pytest.fixture
 def host():
-    return Mock(call_tool=AsyncMock(return_value=ToolOutput("RESULT")), finish=AsyncMock(return_value=""))
+    scheduler = Scheduler()
+    return Mock(
+        call_tool=AsyncMock(return_value=ToolOutput("RESULT")),
+        finish=AsyncMock(return_value=""),
+        line_up=lambda name: scheduler.line_up(overlaps=False),
+    )
 
 
 @pytest.fixture

@@ -199,7 +199,7 @@ async def test_a_login_survives_the_end_of_its_task(vendor, cause, ending, servi
         # Long enough for the ending to reach the vendor first.
         asyncio.get_running_loop().call_later(1, service.may_answer.set)
         if ending == "timeout":
-            task._run.stop(TaskError("timeout", "As when its time is up."))
+            task._run.state.stop(TaskError("timeout", "As when its time is up."))
         else:
             await (task.cancel() if ending == "cancel" else agent.aclose())
         assert (await task.wait()).status == ("failed" if ending == "timeout" else "cancelled")

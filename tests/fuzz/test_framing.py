@@ -26,7 +26,15 @@ async def claude(process, take):
         take(frame)
 
     failures = []
-    reader = Process(None, {}, None, receive, None, failures.append, None)
+    reader = Process(
+        None,
+        {},
+        SimpleNamespace(credentials=SimpleNamespace(source="api_key")),
+        receive,
+        None,
+        failures.append,
+        None,
+    )
     reader._process, reader._listener = process, asyncio.create_task(asyncio.sleep(0))
     async for frame in reader.read_messages():
         take(frame)

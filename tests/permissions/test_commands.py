@@ -117,7 +117,7 @@ def test_rule_forms(rule, command, expected):
     ids=lambda value: value[:40],
 )
 def test_a_command_leaves_the_sandbox_only_if_rules_match_all_of_its_line(command, expected):
-    rules = ["Bash(git add:*)", "Bash(git commit:*)", "Bash"]
+    rules = ["Bash(git add:*)", "Bash(git commit:*)"]
     assert outcome(command, "auto", leave=True, auto_approve=rules) == expected
 
 

@@ -97,7 +97,7 @@ def test_what_cannot_happen_here_is_harmless_and_nothing_widens(repo):
     absent = ["Skill(a)", "PowerShell(Remove-Item *)", "Read(C:\\keys)", "Read(!a)", "// Secrets", ""]
     put(repo / SETTINGS, {"deny": absent, "ask": None, "allow": ["Bash(ls:*)"]})
     assert [outcome(repo, tool, "a") for tool in ("Read", "Write", "Bash")] == ["run"] * 3
-    assert policy_of(repo).auto_approve == []
+    assert policy_of(repo).auto_approve == ()
 
 
 def test_commands_lose_secrets_but_not_what_a_build_needs(repo):
@@ -159,7 +159,7 @@ def test_rules_that_cannot_be_read_are_refused_by_file(repo, name, content, mess
 @pytest.mark.parametrize("content", ["", '{"model": "opus",}', "[]"])
 def test_a_broken_file_without_rules_stops_nothing(repo, content):
     put(repo / SETTINGS, content)
-    assert policy_of(repo).deny == []
+    assert policy_of(repo).deny == ()
 
 
 def test_a_pipe_and_a_link_that_leaves_the_repo_are_not_read(repo):

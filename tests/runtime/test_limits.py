@@ -205,20 +205,20 @@ refusal(result.undo)
 def test_the_page_has_the_figures_of_the_code():
     names = """
         prompts.MAX_PROMPT images.MAX_IMAGE_BYTES images.MAX_IMAGES images.MAX_ALL_IMAGE_BYTES
-        config_file.MAX_BYTES permissions.repo_rules.MAX_BYTES permissions.repo_rules.MAX_RULES
-        config_file._MAX_VALUES batch.lines.MAX_BYTES fleet.agent.MAX_REQUEST
-        instructions.MAX_BYTES
-        workspace.sizes.MAX_FILES workspace.sizes.MAX_UNSAVED_FILES workspace.sizes.MAX_UNSAVED_BYTES
-        workspace.sizes.MAX_LISTING_SECONDS workspace.sizes.MAX_ISOLATED_BYTES
-        workspace.sizes.MAX_IGNORED_FILE_BYTES workspace.sizes.MAX_IGNORED_FILES
-        workspace.sizes.MAX_IGNORED_BYTES workspace.sizes.MAX_IGNORED_SEEN workspace.sizes.MAX_FILE_BYTES
-        workspace.sizes.MAX_PATCH_BYTES workspace.comparing._TEXT_BYTES
-        workspace.comparing._ALL_TEXT_BYTES
+        options.file.MAX_BYTES permissions.repo_rules.MAX_BYTES permissions.repo_rules.MAX_RULES
+        options.file._MAX_VALUES batch.lines.MAX_BYTES fleet.agent.MAX_REQUEST
+        _workspace.instructions.MAX_BYTES
+        _workspace.sizes.MAX_FILES _workspace.sizes.MAX_UNSAVED_FILES _workspace.sizes.MAX_UNSAVED_BYTES
+        _workspace.sizes.MAX_LISTING_SECONDS _workspace.sizes.MAX_ISOLATED_BYTES
+        _workspace.sizes.MAX_IGNORED_FILE_BYTES _workspace.sizes.MAX_IGNORED_FILES
+        _workspace.sizes.MAX_IGNORED_BYTES _workspace.sizes.MAX_IGNORED_SEEN _workspace.sizes.MAX_FILE_BYTES
+        _workspace.sizes.MAX_PATCH_BYTES _workspace.comparing._TEXT_BYTES
+        _workspace.comparing._ALL_TEXT_BYTES
         events.MAX_EVENT_TEXT backends.protocol.MAX_WHOLE_FILE tools.builtin.reading.MAX_PDF_BYTES
-        arguments.MAX_DEPTH permissions.shell.MAX_LINE permissions.shell.MAX_SECONDS
+        adapter.arguments.MAX_DEPTH permissions.shell.MAX_LINE permissions.shell.MAX_SECONDS
         tools.builtin.shell.KEPT tools.builtin.fetching.MAX_BYTES tools.functions.MAX_RESULT
-        tools.mcp.results.MAX_TEXT tools.mcp.results.MAX_IMAGES tools.mcp.results.MAX_STRUCTURED
-        tools.mcp.stdio.MAX_MESSAGE_BYTES
+        _mcp.results.MAX_TEXT _mcp.results.MAX_IMAGES _mcp.results.MAX_STRUCTURED
+        _mcp.stdio.MAX_MESSAGE_BYTES
     """
     places = [name.rsplit(".", 1) for name in names.split()]
     page = (Path(__file__).parents[2] / "docs/limits.md").read_text()

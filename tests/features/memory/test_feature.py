@@ -125,7 +125,7 @@ async def test_a_tool_of_the_same_name_is_refused(agent):
 def test_nothing_is_loaded_unless_it_is_used(repo):
     program = (
         "import sys, code_agent\n"
-        "code_agent.create_agent('codex')._plan('Hi', [])\n"
+        "code_agent.create_agent('codex').prepare('Hi')\n"
         "print([name for name in sys.modules if '_features.memory' in name or 'approver' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=repo, text=True) == "[]\n"
