@@ -8,24 +8,26 @@ import asyncio
 import json
 import uuid
 from contextlib import asynccontextmanager
-from itertools import groupby
 
 import httpx2
 
-from code_agent import (
+from code_agent import create_agent
+from code_agent.adapter import (
     Adapter,
+    Call,
     Capabilities,
     ConfigError,
+    Overrides,
     ReasoningEvent,
+    Step,
+    TaskError,
     TokenEvent,
     ToolOutput,
-    create_agent,
+    find_key,
+    parse_hooks,
+    unknown,
 )
-from code_agent.adapter import Overrides, Step, find_key
-from code_agent.errors import TaskError, unknown
-from code_agent.faults import LONGEST_PAUSE, MAX_RETRIES, model_fault
-from code_agent.permissions.calls import Call
-from code_agent.permissions.hooks import parse_hooks
+from code_agent.adapter.support import LONGEST_PAUSE, MAX_RETRIES, model_fault
 
 MODEL = "gpt-5.5"
 PROMPT = "You are a coding agent. Do the user's task with your tools, check your work, and report briefly."
@@ -83,17 +85,13 @@ class Chat:
             calls = await self.reply()
             if not calls and not self.steering:
                 return
+            # The core's scheduler says when each may run: reads together, and any other call alone.
+            places = [self.host.line_up(call["function"]["name"]) for call in calls]
+            outputs = await asyncio.gather(*map(self.in_turn, calls, places))
             images = []
-            for together, row in groupby(calls, self.reads_only):
-                row = list(row)
-                outputs = (
-                    await asyncio.gather(*map(self.run, row))
-                    if together
-                    else [await self.run(c) for c in row]
-                )
-                for call, output in zip(row, outputs, strict=True):
-                    self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": output.text})
-                    images += output.images
+            for call, output in zip(calls, outputs, strict=True):
+                self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": output.text})
+                images += output.images
             self.tell(images)  # a tool message cannot hold them
 
     def tell(self, parts):
@@ -106,9 +104,11 @@ class Chat:
         if content:
             self.messages.append({"role": "user", "content": content})
 
-    def reads_only(self, call):
-        tool = self.setup.tools.get(call["function"]["name"])
-        return bool(tool and tool.overlaps)
+    async def in_turn(self, call, place):
+        await place.reached()
+        output = await self.run(call)
+        place.end()
+        return output
 
     async def run(self, call):
         name = call["function"]["name"]

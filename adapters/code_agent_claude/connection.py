@@ -13,8 +13,8 @@ from claude_agent_sdk import ClaudeSDKClient, ClaudeSDKError
 
 from code_agent.adapter import Host, Image, JournalLost, Setup, TaskError
 from code_agent.adapter.support import LONGEST_PAUSE, Versions, model_fault, processes
-from code_agent_claude.calls import CallQueue
-from code_agent_claude.gate import Gate, block
+from code_agent_claude.call_queue import CallQueue
+from code_agent_claude.callbacks import ToolCallbacks, block
 from code_agent_claude.journal import Journal
 from code_agent_claude.launch import environment, home_folder, prepare
 from code_agent_claude.login import LOGIN
@@ -24,35 +24,35 @@ from code_agent_claude.stream import Stream, failure
 VERSIONS = Versions("Claude Code", oldest="2.1.348", below="2.2.0")
 
 _IDLE = 0.05
-"""Seconds without a prompt after which a new connection is taken for a spare."""
+"""Seconds without a prompt after which a new connection is taken to be waiting in the pool, and warms up."""
 
 
 @asynccontextmanager
-async def connect(program: Path, setup: Setup, host: Host) -> AsyncIterator["Conversation"]:
+async def connect(program: Path, setup: Setup, host: Host) -> AsyncIterator["ClaudeConnection"]:
     """Start Claude Code, and end it on leaving."""
     if setup.trust_repo:
         processes.expect_strays()
-    conversation = Conversation(program, setup, host)
+    connection = ClaudeConnection(program, setup, host)
     try:
-        await conversation.start()
-        yield conversation
+        await connection.start()
+        yield connection
     finally:
-        await conversation.close()
+        await connection.close()
         if setup.trust_repo and (marker := setup.env.get(processes.MARKER)):
             # The repo's hooks run in process groups of their own.
             await asyncio.to_thread(processes.kill_strays, marker)
 
 
-class Conversation:
-    """Joins the SDK's client, the gate, the stream and the journal."""
+class ClaudeConnection:
+    """Joins the SDK's client, the tool callbacks, the stream and the journal."""
 
     def __init__(self, program: Path, setup: Setup, host: Host) -> None:
         self._program, self._setup = program, setup
         self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials)
         queue = CallQueue(host)
         self._stream = Stream(host, queue, journal)
-        self._gate = Gate(setup, host, queue, journal, self._fail)
-        options = replace(prepare(program, setup, journal.session), **self._gate.options())
+        self._callbacks = ToolCallbacks(setup, host, queue, journal, self._fail)
+        options = replace(prepare(program, setup, journal.session), **self._callbacks.options())
         self._env = env = environment(setup, os.environ)
         self._process = Process(options, env, setup, self._receive, self._repeating, self._fail, host.stderr)
         self._client = ClaudeSDKClient(options, self._process)
@@ -66,7 +66,7 @@ class Conversation:
         self._saved = True
         self._in_git = _in_git(setup.workspace)
         self._idle: asyncio.TimerHandle | None = None
-        self._rehearsal: asyncio.Task[None] | None = None
+        self._warm_up: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         if self._setup.resume:
@@ -82,10 +82,10 @@ class Conversation:
         about = await self._client.get_server_info() or {}
         if refusal := VERSIONS.refusal(self._program, str(about.get("claude_code_version"))):
             raise refusal
-        # A hook would take the rehearsal for a prompt.
+        # A hook would take the warm-up message for a prompt.
         hooked = self._setup.trust_repo or self._setup.hooks.keys() & {"UserPromptSubmit", "Stop"}
         if not (self._setup.resume or hooked):
-            self._idle = asyncio.get_running_loop().call_later(_IDLE, self._rehearse)
+            self._idle = asyncio.get_running_loop().call_later(_IDLE, self._start_warm_up)
 
     async def turn(self, prompt: Sequence[str | Image]) -> None:
         if (in_git := _in_git(self._setup.workspace)) != self._in_git:  # Claude Code looks only as it starts
@@ -94,8 +94,8 @@ class Conversation:
         uuid, message = str(uuid4()), {"role": "user", "content": [block(part) for part in prompt]}
 
         async def exchange() -> None:
-            if self._rehearsal:
-                await self._rehearsal
+            if self._warm_up:
+                await self._warm_up
             await self._exchange(message, uuid=uuid)
 
         if self._idle:
@@ -107,8 +107,8 @@ class Conversation:
         await self._save()
 
     async def steer(self, text: str) -> bool:
-        rehearsing = self._rehearsal and not self._rehearsal.done()
-        if rehearsing or self._answered.is_set() or self._failed.done():
+        warming_up = self._warm_up and not self._warm_up.done()
+        if warming_up or self._answered.is_set() or self._failed.done():
             return False
         uuid = str(uuid4())
         self._steering[uuid] = message = {"role": "user", "content": [block(text)]}
@@ -118,7 +118,7 @@ class Conversation:
     async def close(self) -> None:
         # Left to disconnect by itself, Claude Code works on for five seconds.
         self._process.halt()
-        for pending in (self._idle, self._rehearsal):
+        for pending in (self._idle, self._warm_up):
             if pending:
                 pending.cancel()
         try:
@@ -128,9 +128,9 @@ class Conversation:
             self._stream.settle()
             await self._save()
 
-    def _rehearse(self) -> None:
+    def _start_warm_up(self) -> None:
         # Claude Code loads much at its first message. An empty one that asks for no reply leaves no trace.
-        self._rehearsal = asyncio.create_task(
+        self._warm_up = asyncio.create_task(
             self._exchange({"role": "user", "content": []}, shouldQuery=False)
         )
 
@@ -157,18 +157,18 @@ class Conversation:
                 self._stream.event(frame["event"])
             case "assistant", _:
                 self._attempt = 0
-                self._gate.began(frame["message"])
+                self._callbacks.began(frame["message"])
                 self._stream.assistant(frame["message"], frame.get("uuid"))
             case "user", _ if isinstance(content := frame["message"]["content"], list):
                 for part in content:
                     if part.get("type") == "tool_result":
                         self._journal.note({"role": "user", "content": [part]}, frame.get("uuid"))
-                        await self._gate.ended(part)
+                        await self._callbacks.ended(part)
             case "command_lifecycle", _ if frame.get("state") == "started":
                 if message := self._steering.pop(frame["command_uuid"], None):
                     self._journal.note(message, frame["command_uuid"])
             case "system", "init":
-                self._gate.offered(frame["tools"])
+                self._callbacks.offered(frame["tools"])
             case "system", "status":
                 self._stream.status(frame)
             # During a long wait it repeats its notice.

@@ -41,11 +41,11 @@ async def _messages(
     run_options: dict[str, Any],
 ) -> "AsyncGenerator[Message, None]":
     await asyncio.to_thread(load, "code_agent_claude.dropin_messages")
-    from code_agent_claude.dropin_messages import Narrator, turns
+    from code_agent_claude.dropin_messages import MessageTranslator, turns
     from code_agent_claude.dropin_options import in_process_tools, translate
 
     agent, mapped, approvals = await asyncio.to_thread(translate, options, adapter, run_options)
-    options, narrator = approvals.options, Narrator(approvals)
+    options, translator = approvals.options, MessageTranslator(approvals)
     mapped["custom_tools"] = await in_process_tools(options)
     if options.continue_conversation and not options.resume:
         folder = run_options.get("repo_path") or options.cwd or "."
@@ -54,15 +54,15 @@ async def _messages(
     async with agent, agent.conversation(**mapped) as conversation:
         async for turn in turns(prompt):
             # The SDK's budget is for the whole query, and ours for one task.
-            left = options.max_budget_usd and options.max_budget_usd - (narrator.cost or 0)
+            left = options.max_budget_usd and options.max_budget_usd - (translator.cost or 0)
             if left is not None and left <= 0:
-                yield narrator.out_of_budget()
+                yield translator.out_of_budget()
                 break
             approvals.task = task = await conversation.run(turn, **{"max_cost_usd": left, **run_options})
-            narrator.follow(task)
+            translator.follow(task)
             async for event in task.stream:
-                for message in narrator.tell(event):
+                for message in translator.tell(event):
                     yield message
-            for message in narrator.conclude(await task.wait()):
+            for message in translator.conclude(await task.wait()):
                 yield message
-    narrator.raise_for_status()
+    translator.raise_for_status()

@@ -21,7 +21,7 @@ from code_agent.adapter import invoke
 from code_agent.errors import UnsupportedError
 from code_agent.options import Mode
 from code_agent.permissions import shell
-from code_agent.permissions.calls import ESCALATE, MCP_RESOURCES, WRITERS, Allow, ApprovalRequest, Deny
+from code_agent.permissions.calls import ESCALATE, MCP_RESOURCES, SHELL, WRITERS, Allow, ApprovalRequest, Deny
 from code_agent.permissions.hooks import TOOL_EVENTS, Hook, parse_hooks
 from code_agent.task import Task
 
@@ -40,8 +40,8 @@ _READING = """
 _GIT_READING = ("blame", "diff", "grep", "log", "ls-files", "rev-parse", "show", "status")
 _EDITING = ("cp", "mkdir", "mv", "rm", "rmdir", "sed", "touch")
 _WILD = "WILDCARD"
-_INSISTS = re.compile(r"the rule .* matches|does not show whether it matches|can run code later")
-"""The policy's questions that neither a tool's name in `allowed_tools` nor a hook's "allow" answers."""
+_ALWAYS_ASKED = ("rule", "possible_rule", "runs_later")
+"""The causes of a question that neither a tool's name in `allowed_tools` nor a hook's "allow" answers."""
 
 
 def sdk_name(name: str) -> str:
@@ -87,7 +87,7 @@ class Approvals:
             )
         rules = [our_rule(rule, servers).replace("Bash(*)", "Bash") for rule in options.allowed_tools]
         if self.mode == "plan":
-            rules = [rule for rule in rules if rule.partition("(")[0] not in {"Bash", *WRITERS}]
+            rules = [rule for rule in rules if rule.partition("(")[0] not in {SHELL, *WRITERS}]
         self.patterns = [rule for rule in rules if "(" in rule]
         self.task: Task | None = None
         self.halted = False
@@ -110,7 +110,8 @@ class Approvals:
     async def answer(self, request: ApprovalRequest) -> Allow | Deny:
         said, name = self._hooks_said.pop(request.call_id, None), sdk_name(request.name)
         listed = any(fnmatchcase(request.name, each) for each in self._names)
-        if (said == "allow" or (listed and said != "ask")) and not _INSISTS.search(request.reason):
+        must_ask = any(cause.kind in _ALWAYS_ASKED for cause in request.causes)
+        if (said == "allow" or (listed and said != "ask")) and not must_ask:
             return Allow()
         if self.options.can_use_tool is None or self.mode in ("plan", "dontAsk"):
             return Deny(f"The user has not granted permission to use {name} for this.")
@@ -157,13 +158,13 @@ class Approvals:
         name, arguments = call["tool_name"], call["tool_input"]
         if "." in name or name in MCP_RESOURCES:
             return {"permissionDecision": "ask"}
-        if name == "Bash" and not await asyncio.to_thread(self._is_harmless, arguments, call["cwd"]):
+        if name == SHELL and not await asyncio.to_thread(self._is_harmless, arguments, call["cwd"]):
             # In the SDK such a command needs approval, and then has the whole machine.
             return {"updatedInput": {**arguments, ESCALATE: True}}
         return {}
 
     def _is_harmless(self, arguments: Mapping[str, Any], cwd: str) -> bool:
-        if "Bash" in self._names:
+        if SHELL in self._names:
             return False  # approved, so nothing is gained by confining it
         # A wildcard is taken for letters, so that the folder which it lies in can be judged.
         text = arguments["command"]

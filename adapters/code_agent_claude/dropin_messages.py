@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
@@ -78,8 +77,8 @@ class _Reply:
     results: list[ToolResultEvent] = field(default_factory=list)
 
 
-class Narrator:
-    """One query's. `follow`, `tell` and `conclude` are called for each of its tasks."""
+class MessageTranslator:
+    """Turns one query's events into messages. `follow`, `tell` and `conclude` run for each task."""
 
     def __init__(self, approvals: Approvals) -> None:
         self._approvals, self._options = approvals, approvals.options
@@ -145,8 +144,7 @@ class Narrator:
             message.stop_reason, message.result = "tool_use", ""
         elif result.error and result.error.code in _API_ERRORS:
             message.result = f"API Error: {result.error.message}"
-            status = re.search(r"with HTTP (\d+)", result.error.message)
-            message.api_error_status = int(status[1]) if status else None
+            message.api_error_status = result.error.status
             yield AssistantMessage(
                 [TextBlock(message.result)],
                 "<synthetic>",
@@ -309,9 +307,9 @@ def _ending(result: Result) -> tuple[str, str]:
         return ("success", "completed") if completed else ("error_during_execution", "aborted_tools")
     if error.code in _API_ERRORS:
         return "success", "api_error"
-    if error.code == "limit" and "its max_turns" in error.message:
+    if error.code == "limit" and "max_turns" in error.options:
         return "error_max_turns", "max_turns"
-    if error.code == "limit" and "its max_cost_usd" in error.message:
+    if error.code == "limit" and error.options == ("max_cost_usd",):  # an unknown price names two
         return "error_max_budget_usd", "budget_exhausted"
     if error.code == "invalid_output":
         return "error_max_structured_output_retries", error.code

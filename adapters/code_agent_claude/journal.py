@@ -1,4 +1,4 @@
-"""The conversation's record: the messages of Claude Code's transcript, made whole."""
+"""The conversation's record: Claude Code's transcript, plus the messages that it had yet to write."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -98,7 +98,7 @@ def _mend(saved: list[Row]) -> list[Row]:
 
 
 def _names(row: Row) -> Iterator[str]:
-    """What tells that two rows are the same message."""
+    """A key that is equal for two rows of the same message."""
     yield row["uuid"]
     if steered := row.get("attachment", {}).get("source_uuid"):
         yield steered

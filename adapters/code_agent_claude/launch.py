@@ -1,4 +1,4 @@
-"""Options out: how Claude Code is started for a Setup."""
+"""The options and environment with which Claude Code is started for a Setup."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from code_agent_claude.journal import PROJECT
 from code_agent_claude.login import BEARER, LOGIN, login_folder
 
 SERVER = "code_agent"
-"""The in-process MCP server that lends tools."""
+"""The in-process MCP server that offers the core's tools."""
 FOREVER = 2_000_000
 """Seconds. Its milliseconds still fit a JavaScript timer."""
 
@@ -41,11 +41,11 @@ _FIXED = {
     "ENABLE_CLAUDEAI_MCP_SERVERS": "false",
     "CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1",
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
-    # With a lent tool called Agent, the prompt would list Claude Code's own sub-agents.
+    # With our tool called Agent, the prompt would list Claude Code's own sub-agents.
     "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
-    # A slow lent call would go on in the background, and get a second result.
+    # A slow call of our tools would go on in the background, and get a second result.
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    # Lent tools keep their names, are in the first request, and take the time and room that they need.
+    # Our tools keep their names, are in the first request, and take the time and room that they need.
     "CLAUDE_AGENT_SDK_MCP_NO_PREFIX": "1",
     "ENABLE_TOOL_SEARCH": "false",
     "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
@@ -120,7 +120,7 @@ def prepare(program: Path, setup: Setup, session: str) -> ClaudeAgentOptions:
     settings: dict[str, Any] = {
         # Otherwise another local process could send this one prompts, through its socket.
         "crossSessionInbound": "refuse",
-        # The core judges a lent call when it is asked to run it.
+        # The core judges a call of its tools when it is asked to run it.
         "permissions": {"allow": [f"mcp__{SERVER}"]},
     }
     # Only the log has the server's message for a request that is being retried.

@@ -1,4 +1,4 @@
-"""Process life: the SDK's transport, on a process whose environment, group and end are ours."""
+"""The SDK's transport, replaced so that we control the process's environment, group and shutdown."""
 
 import asyncio
 import json
@@ -39,7 +39,7 @@ class Process(Transport):
         fail: Callable[[Exception], None],
         stderr: Callable[[str], None],
     ) -> None:
-        """`repeating` hears of a failed request that Claude Code may send again at once, and not say so."""
+        """`repeating` is called for a failed request that Claude Code may send again without a notice."""
         self._repeating, self._stderr = repeating, stderr
         self._options, self._env, self._setup, self._receive, self._fail = options, env, setup, receive, fail
         self._process: asyncio.subprocess.Process | None = None

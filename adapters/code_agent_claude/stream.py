@@ -1,4 +1,4 @@
-"""Events in: Claude Code's messages as tokens, usage, retries and faults."""
+"""Turns Claude Code's messages into tokens, usage, retries and errors."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from code_agent.adapter import Host, ReasoningEvent, StatusEvent, Step, TaskError, TokenEvent
 from code_agent.adapter.support import MAX_RETRIES, model_fault, parse_arguments
-from code_agent_claude.calls import CallQueue, canonical
+from code_agent_claude.call_queue import CallQueue, canonical
 from code_agent_claude.journal import Journal
 
 Json = Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""Codex's accounts of a failed model request, as our errors."""
+"""Turns Codex's reports of a failed model request into our errors."""
 
 import re
 
@@ -20,7 +20,7 @@ _BROKEN = re.compile(r"stream disconnected|connection failed|error sending reque
 
 
 def fault(error: Json) -> TaskError:
-    """Classify Codex's account of a failed model request."""
+    """Classify Codex's report of a failed model request."""
     message, info = error["message"], error.get("codexErrorInfo") or "other"
     if details := error.get("additionalDetails"):
         message = details if message.startswith("Reconnecting") else f"{message} {details}"

@@ -59,7 +59,7 @@ class Journal:
 
 
 def _from_setup(item: Json) -> bool:
-    """Tools and instructions, which each thread has its own of. A hook's remark belongs to its call."""
+    """Tools and instructions, which each new thread gets afresh. A hook's remark belongs to its call."""
     kinds = (item.get("internal_chat_message_metadata_passthrough") or {}).get("content_item_kinds") or ()
     remark = any(kind.startswith("hooks.") for kind in kinds)
     return item["type"] == "configuration_update" or (item.get("role") == "developer" and not remark)

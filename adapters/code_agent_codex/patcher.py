@@ -1,4 +1,4 @@
-"""Applies a patch outside a thread, with the program that Codex's binary is when so named."""
+"""Applies a patch outside a thread. Codex's binary does that when it is run by the name `apply_patch`."""
 
 import asyncio
 import os
@@ -41,7 +41,7 @@ async def apply(
 ) -> tuple[bool, str]:
     """Whether it was applied, and what to tell the model."""
     patcher = program(binary, private)
-    # Unlike Codex's tool, the program writes each file before it has checked the next, so it rehearses.
+    # Unlike Codex's tool, the program writes each file before it has checked the next, so try it first.
     with tempfile.TemporaryDirectory(dir=private) as stage:
         try:
             copies = await asyncio.to_thread(_copies, sections, workspace, stage)

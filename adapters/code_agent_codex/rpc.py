@@ -65,11 +65,11 @@ class Rpc:
             if not waiter.done():
                 waiter.set_result({})
         for inbox in self.inboxes.values():
-            inbox(TaskError(self.failure.code, self.failure.message))
+            inbox(self.failure.edited(str))
 
     def raise_if_failed(self) -> None:
         if self.failure:
-            raise TaskError(self.failure.code, self.failure.message)
+            raise self.failure.edited(str)
 
     async def read(self, stream: asyncio.StreamReader) -> None:
         """Hand out messages until the stream ends."""

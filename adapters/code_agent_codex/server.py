@@ -45,14 +45,14 @@ class Server:
         """The hashes by which a thread trusts our hooks."""
         self.rpc = Rpc()
         self.listeners: dict[Callable[[str], None], str] = {}
-        """Who hears standard error, each with its thread's id."""
+        """The callbacks for standard error, each with its thread's id."""
         self.keys: set[str] = set()
         self.starts = asyncio.Semaphore(_STARTS_IN_FLIGHT)
         self.users = 0
         self._served = 0
         self._retired = False
         self._ready = asyncio.Event()
-        self._errands: set[asyncio.Task[Any]] = set()
+        self._background: set[asyncio.Task[Any]] = set()
         self._models: asyncio.Task[Json] | None = None
         self._stderr = b""
         self._life = asyncio.create_task(self._live(), name="codex app-server")
@@ -65,18 +65,18 @@ class Server:
         await self._ready.wait()
         self.rpc.raise_if_failed()
 
-    def errand(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run work that must go on when whoever wanted it is cancelled. It must end with the server."""
         task = asyncio.create_task(work)
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
 
     async def knows(self, model: str) -> bool:
         """Whether Codex's catalogue covers a model, as it must for the model to get `apply_patch`."""
         whole = {"includeHidden": True, "limit": 10_000}  # the list comes in pages
-        self._models = self._models or self.errand(self.rpc.request("model/list", whole))
+        self._models = self._models or self.in_background(self.rpc.request("model/list", whole))
         known = tuple(each["model"] for each in (await asyncio.shield(self._models))["data"])
         return model.startswith(known) or (model.count("/") == 1 and model.split("/")[1].startswith(known))
 
@@ -117,10 +117,10 @@ class Server:
             process = await processes.spawn(argv, env=env, cwd=home, stdin=pipe, stdout=pipe, stderr=pipe)
             assert process.stdout and process.stderr
             self.rpc.stdin = process.stdin
-            self.errand(self._greet(process.pid, home, None if seeded else databases))
-            complaints = self.errand(self._keep_stderr(process.stderr))
+            self.in_background(self._greet(process.pid, home, None if seeded else databases))
+            complaints = self.in_background(self._keep_stderr(process.stderr))
             await self.rpc.read(process.stdout)
-            await asyncio.wait([complaints, self.errand(process.wait())], timeout=0.5)
+            await asyncio.wait([complaints, self.in_background(process.wait())], timeout=0.5)
             if seeded and not self.hooks:
                 shutil.rmtree(databases, ignore_errors=True)  # in case they are why it did not start
             last_words = self._conceal(self._stderr)

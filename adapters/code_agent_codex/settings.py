@@ -1,4 +1,4 @@
-"""Options out: the server's command line and environment, and a thread's parameters."""
+"""The server's command line and environment, and a thread's parameters."""
 
 import json
 import os

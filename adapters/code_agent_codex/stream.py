@@ -1,4 +1,4 @@
-"""Events in: what a thread's notifications mean to the core."""
+"""Turns a thread's notifications into tokens, usage, retries and errors."""
 
 import asyncio
 import re
@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from code_agent.adapter import Host, ReasoningEvent, StatusEvent, Step, TaskError, TokenEvent
 from code_agent.adapter.support import MAX_RETRIES
-from code_agent_codex.calls import Calls, literal
+from code_agent_codex.call_queue import CallQueue, literal
 from code_agent_codex.failures import fault
-from code_agent_codex.gate import Gate
 from code_agent_codex.settings import Json
+from code_agent_codex.tool_bridge import ToolBridge
 
 _CALL_SITE = re.compile(r"\btools(?:\.[\w$]+|\[[^][]*\])\s*\(")
 _USAGE_WAIT = 1
@@ -21,10 +21,10 @@ _REFUSED = re.compile(
 
 
 class Stream:
-    def __init__(self, host: Host, gate: Gate, calls: Calls, model: str) -> None:
+    def __init__(self, host: Host, bridge: ToolBridge, calls: CallQueue, model: str) -> None:
         self._host = host
-        self._gate = gate
-        self._line = calls
+        self._bridge = bridge
+        self._call_queue = calls
         self._model = model
         self._streamed: set[str] = set()
         self._message_id: str | None = None
@@ -56,7 +56,7 @@ class Stream:
     async def notified(self, method: str, params: Json) -> None:
         match method, params:
             case "item/started" | "item/completed", {"item": {"type": "fileChange" | "mcpToolCall"} as item}:
-                await self._gate.progressed(item)
+                await self._bridge.progressed(item)
             case "item/started", {"item": {"type": "userMessage"}}:
                 self.unanswered = True
             case "item/started", {"item": {"type": "contextCompaction"}}:
@@ -87,7 +87,7 @@ class Stream:
     def began(self, call_id: str, name: str, arguments: object) -> None:
         """Note that Codex asks for a call."""
         if self.nested(call_id):
-            self._call_ids += self._gate.ids(call_id, name, arguments)
+            self._call_ids += self._bridge.ids(call_id, name, arguments)
             self._awaited -= 1
             if self._awaited <= 0:
                 self.flush()
@@ -141,8 +141,8 @@ class Stream:
         if name in ("exec", "wait"):
             self._awaited += len(_CALL_SITE.findall(payload))
         else:
-            self._call_ids += self._gate.ids(call_id, name, payload)
-            self._line.listed(call_id, name, payload, freeform="input" in call)
+            self._call_ids += self._bridge.ids(call_id, name, payload)
+            self._call_queue.listed(call_id, name, payload, freeform="input" in call)
 
     async def _answered(self, call_id: str, output: str | list[Json]) -> None:
         if not (call := self._calls.pop(call_id, None)):
@@ -152,16 +152,16 @@ class Stream:
         if name in ("exec", "wait"):
             _, _, error = text.partition("Script error:\n")
             # A script's error is all that Codex says of a nested call that it has refused.
-            settled = error.startswith("apply_patch") and await self._gate.settle(error)
+            settled = error.startswith("apply_patch") and await self._bridge.settle(error)
             if not settled and (refused := _REFUSED.match(error)):
                 name = refused[1] or "apply_patch"
                 argument = re.split(rf"tools\W+{re.escape(name)}\W*?\(\s*", source, maxsplit=1)[-1]
-                self._gate.rejected(call_id, name, literal(argument), error)
-        elif call_id in self._gate.seen:
-            await self._gate.fail(call_id, text)
+                self._bridge.rejected(call_id, name, literal(argument), error)
+        elif call_id in self._bridge.seen:
+            await self._bridge.fail(call_id, text)
         else:
-            self._gate.rejected(call_id, name, source if "input" in call else literal(source), text)
-        self._line.answered(call_id)
+            self._bridge.rejected(call_id, name, source if "input" in call else literal(source), text)
+        self._call_queue.answered(call_id)
         if not self._calls:
             self._awaited = 0
             self.flush()

@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from code_agent.adapter import Host, Image, JournalLost, Setup, TaskError
-from code_agent_codex import lending, settings
-from code_agent_codex.calls import Calls
+from code_agent_codex import dynamic_tools, settings
+from code_agent_codex.call_queue import CallQueue
 from code_agent_codex.failures import fault, long_wait
-from code_agent_codex.gate import Gate
 from code_agent_codex.journal import NOTED, Journal
 from code_agent_codex.server import LONG_WAIT, Server
 from code_agent_codex.settings import Json
 from code_agent_codex.stream import Stream
+from code_agent_codex.tool_bridge import ToolBridge
 
 _log = logging.getLogger("code_agent.codex")
 _REPO_FILES = ("config.toml", "hooks.json")
@@ -35,8 +35,8 @@ class _Hook(NamedTuple):
 class Thread:
     """Everything from Codex goes through one queue, which `turn` reads, so events keep their order."""
 
-    _gate: Gate
-    _line: Calls
+    _bridge: ToolBridge
+    _call_queue: CallQueue
     _stream: Stream
 
     def __init__(self, server: Server, setup: Setup, host: Host) -> None:
@@ -68,26 +68,28 @@ class Thread:
         history = await asyncio.to_thread(self._journal.read) if self._journal and setup.resume else []
         await server.ready()
         patches = setup.model is None or await server.knows(setup.model)
-        gate = self._gate = Gate(setup, self._host, server.executable, patches=patches)
+        bridge = self._bridge = ToolBridge(setup, self._host, server.executable, patches=patches)
         # A call that ran before Codex asked for it would escape the repo's own hooks.
         hooked = setup.trust_repo and any(
             (setup.workspace / ".codex" / name).exists() for name in _REPO_FILES
         )
-        self._line = Calls(gate, self._start, ahead=not hooked)
+        self._call_queue = CallQueue(bridge, self._start, ahead=not hooked)
         self._url = server.endpoint.add(self._hooked)
         params = settings.thread(
             setup,
-            tools=[lending.specification(name, setup.tools[key]) for name, key in gate.lent.items()],
+            tools=[
+                dynamic_tools.specification(name, setup.tools[key]) for name, key in bridge.offered.items()
+            ],
             login=server.login is not None,
             gate=self._url,
             hooks=server.hooks,
         )
         await server.starts.acquire()
-        self._starting = server.errand(self._request("thread/start", params))
+        self._starting = server.in_background(self._request("thread/start", params))
         self._starting.add_done_callback(lambda _: server.starts.release())
         started = await asyncio.shield(self._starting)
         self._id = started["thread"]["id"]
-        self._stream = Stream(self._host, gate, self._line, started["model"])
+        self._stream = Stream(self._host, bridge, self._call_queue, started["model"])
         server.rpc.inboxes[self._id] = self._receive
         server.listeners[self._host.stderr] = self._id
         try:
@@ -125,7 +127,7 @@ class Thread:
         """One of Codex's turns. Returns the model's fault, if that ended it."""
         params: Json = {"threadId": self._id, "input": parts}
         self._stream.unanswered = False
-        self._turn = self._server.errand(self._request("turn/start", params))
+        self._turn = self._server.in_background(self._request("turn/start", params))
         turn = (await asyncio.shield(self._turn))["turn"]["id"]
         queue, stream = self._queue, self._stream
         while True:
@@ -155,7 +157,7 @@ class Thread:
                 if self._calls:
                     await asyncio.sleep(0)  # a call that has just been lined up is reported before later text
         self._turn = None
-        await self._gate.settle()
+        await self._bridge.settle()
         stream.flush()
         if error := params["turn"].get("error"):
             return fault(error)
@@ -168,12 +170,12 @@ class Thread:
             for task in self._calls:
                 task.cancel()
             # The calls stay unanswered until the turn has stopped, or Codex would ask the model again.
-            unloading = self._server.errand(self._unload())
+            unloading = self._server.in_background(self._unload())
             if self._turn:
                 await asyncio.wait([unloading], timeout=_PATIENCE)
             await asyncio.gather(*self._calls, return_exceptions=True)
             if self._id:
-                self._gate.close()
+                self._bridge.close()
                 for message in self._queue:
                     if isinstance(message, dict) and message["method"] == "rawResponse/completed":
                         self._stream.billed(message["params"])
@@ -236,33 +238,33 @@ class Thread:
         match request["method"]:
             case "item/tool/call":
                 self._stream.began(params["callId"], params["tool"], params["arguments"])
-                self._start(self._lend(request))
+                self._start(self._run_tool(request))
                 await asyncio.sleep(0)
             case "item/fileChange/requestApproval":
                 self._reply(
-                    request, {"decision": "accept" if self._gate.approves(params["itemId"]) else "decline"}
+                    request, {"decision": "accept" if self._bridge.approves(params["itemId"]) else "decline"}
                 )
             case "mcpServer/elicitation/request":
                 # Codex's own question about an MCP call, which the gate has already answered.
-                asks_leave = (params.get("_meta") or {}).get("codex_approval_kind") == "mcp_tool_call"
-                allowed = asks_leave and self._gate.expects(params["serverName"])
+                asks_approval = (params.get("_meta") or {}).get("codex_approval_kind") == "mcp_tool_call"
+                allowed = asks_approval and self._bridge.expects(params["serverName"])
                 self._reply(
                     request, {"action": "accept", "content": {}} if allowed else {"action": "decline"}
                 )
             case _:
                 self._server.rpc.decline(request)
 
-    async def _lend(self, request: Json) -> None:
+    async def _run_tool(self, request: Json) -> None:
         call_id, name, arguments = (request["params"][key] for key in ("callId", "tool", "arguments"))
-        answer = await self._line.lent(call_id, name, arguments)
+        answer = await self._call_queue.result_of(call_id, name, arguments)
         if self._stream.nested(call_id):
-            answer, items = lending.without_images(name, answer)
+            answer, items = dynamic_tools.without_images(name, answer)
             if items:
                 await self._request("thread/inject_items", {"threadId": self._id, "items": items})
-        if await self._going_on():
+        if await self._may_answer():
             self._reply(request, answer)
 
-    async def _going_on(self) -> bool:
+    async def _may_answer(self) -> bool:
         """Whether Codex may have a call's outcome, after which it asks the model again."""
         await self._stream.accounted()
         await asyncio.sleep(0)
@@ -282,8 +284,8 @@ class Thread:
     async def _hooked(self, tool: str, arguments: Json) -> Json:
         """Answer a hook's call. It comes by HTTP, so it first waits for its place in the stream."""
         call_id, name, subject = arguments["id"], arguments["name"], arguments["subject"]
-        if tool == "before" and (self._gate.lends(name) or name in ("exec", "wait")):
-            return {}  # lent tools are judged when they run, and code mode's two only call other tools
+        if tool == "before" and (self._bridge.offers(name) or name in ("exec", "wait")):
+            return {}  # our tools are judged when they run, and code mode's two only call other tools
         await self._announced[tool, call_id].wait()
         self._put(hook := _Hook(tool, call_id, name, subject, asyncio.get_running_loop().create_future()))
         return await hook.answer
@@ -293,18 +295,18 @@ class Thread:
         key = (tool, run["id"].partition(f"{run['sourcePath']}:")[2])
         if run["status"] == "running":
             if tool == "before":
-                await self._gate.settle()
-                self._line.reached(key[1])
+                await self._bridge.settle()
+                self._call_queue.reached(key[1])
             self._announced[key].set()
         else:
             self._announced.pop(key, None)
 
     async def _answer(self, hook: _Hook) -> None:
         async def judge() -> None:
-            await release(await self._line.before(hook.call_id, hook.name, hook.subject))
+            await release(await self._call_queue.before(hook.call_id, hook.name, hook.subject))
 
         async def release(answer: Json) -> None:
-            if await self._going_on():
+            if await self._may_answer():
                 hook.answer.set_result(answer)
 
         if hook.tool == "before":
@@ -313,4 +315,4 @@ class Thread:
             self._start(judge())
             await asyncio.sleep(0)
         else:
-            self._start(release(await self._gate.after(hook.call_id, hook.subject)))
+            self._start(release(await self._bridge.after(hook.call_id, hook.subject)))

@@ -118,7 +118,7 @@ class NativeAgent(Adapter):
             raise ConfigError('The native loop needs openai-agents; run: pip install "code-agent-sdk"')
 
     def check(self, options: Options) -> None:
-        import_module("code_agent_native.conversation")
+        import_module("code_agent_native.connection")
         main = find_account(options)
         load_wire(main, tuning_of(options, main.route, google_search=settings_of(options).google_search))
         for account in second_accounts(options):
@@ -129,12 +129,12 @@ class NativeAgent(Adapter):
 
     @asynccontextmanager
     async def open(self, setup: Setup, host: Host) -> AsyncIterator[Connection]:
-        from code_agent_native.conversation import Conversation
+        from code_agent_native.connection import NativeConnection
 
         async with self._pools.borrow() as http:
-            conversation = Conversation(setup, host, http)
-            await conversation.restore()
-            yield conversation
+            connection = NativeConnection(setup, host, http)
+            await connection.restore()
+            yield connection
 
     async def aclose(self) -> None:
         await self._pools.aclose()

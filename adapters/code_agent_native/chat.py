@@ -9,7 +9,7 @@ from code_agent_native.encoding import Picture, is_reply
 from code_agent_native.failures import Failure
 from code_agent_native.fragments import finish_calls, is_whole, receive_call
 from code_agent_native.gemini import UNSIGNED
-from code_agent_native.model import Question
+from code_agent_native.model import ModelRequest
 from code_agent_native.plain import PlainText
 from code_agent_native.reply import Json, Reply, checked_text
 from code_agent_native.wire import WireModel, blocks, kept, text_of
@@ -51,12 +51,12 @@ class ChatModel(WireModel):
             body["disable_tool_validation"] = True  # or an unknown tool fails the whole request
         return body
 
-    def adapt(self, failure: Failure, question: Question) -> bool:
+    def adapt(self, failure: Failure, model_request: ModelRequest) -> bool:
         if self._asks_usage and failure.status in (400, 422) and "stream_options" in failure.message:
             self._asks_usage = False
             self.start_afresh()
             return True
-        return super().adapt(failure, question)
+        return super().adapt(failure, model_request)
 
     def messages(self, turn: Sequence[Json], before: Sequence[Json]) -> Iterable[Json]:
         return [self._reply(turn)] if is_reply(turn[0]) else self._answers(turn)
@@ -121,10 +121,10 @@ class ChatModel(WireModel):
             return hashlib.sha256(call_id.encode()).hexdigest()[:9]
         return call_id
 
-    async def fill(self, question: Question, reply: Reply) -> None:
+    async def fill(self, model_request: ModelRequest, reply: Reply) -> None:
         text = reply.notes["text"] = PlainText(reply)
         try:
-            await super().fill(question, reply)
+            await super().fill(model_request, reply)
         except Failure as failure:
             if not _BAD_CALL.search(failure.message):
                 raise

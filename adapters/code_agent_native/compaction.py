@@ -52,10 +52,10 @@ class Compactor:
         return False
 
     def _room(self) -> int:
-        """The weight that the items which can be cut may have."""
+        """How many tokens are left for the items that can be cut."""
         history = self._history
         window = self.window * history.weight / history.size
-        # With no least share, a prompt near the threshold would cost a summary at every step.
+        # Without a minimum, a prompt near the threshold would cost a summary at every step.
         return int(max(self._settings.threshold * window - history.floor, window / 8))
 
     async def _compact(self, room: int) -> None:

@@ -65,7 +65,7 @@ def is_reply(item: Json) -> bool:
     return item.get("role") != "user" and item.get("type") != "function_call_output"
 
 
-class History:
+class EncodedHistory:
     """The messages of the last request. A turn is a run of items from one side, the model's or ours."""
 
     def __init__(self, translate: Callable[[Sequence[Json], Sequence[Json]], Iterable[Json]]) -> None:

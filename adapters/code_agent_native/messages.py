@@ -175,7 +175,7 @@ def _content(content: str | list[Json]) -> Iterator[Json]:
 
 
 def _id(call_id: str) -> str:
-    """Another provider's id, such as "functions.Read:0", is refused."""
+    """An id that the API accepts. It refuses another provider's, such as "functions.Read:0"."""
     valid = re.fullmatch(r"[\w-]+", call_id, re.ASCII)
     return call_id if valid else f"toolu_{hashlib.sha256(call_id.encode()).hexdigest()[:24]}"
 

@@ -1,13 +1,12 @@
 """What every model of the loop shares: retries, billing, and how a reply may end."""
 
 import asyncio
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, cast
 
 import httpx2
-from agents import FunctionTool, Model, ModelResponse, ModelSettings, Tool, TResponseInputItem, Usage
+from agents import FunctionTool
 
 from code_agent.adapter import Event, Host, Step, TaskError
 from code_agent_native.accounts import Account
@@ -17,19 +16,15 @@ from code_agent_native.tuning import Tuning
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class ModelRequest:
     instructions: str
     items: list[Json]
     """The history, in the Responses format."""
     tools: list[FunctionTool] = field(default_factory=list)
 
 
-class StreamingModel(Model):
-    """Sends deltas straight to the host.
-
-    The stock models build a pydantic object for each delta and queue it through the Runner, which is most of
-    their cost. To the Runner, this model answers in one piece.
-    """
+class StreamingModel(ABC):
+    """A model that sends each piece of its reply to the host as it arrives."""
 
     def __init__(self, account: Account, tuning: Tuning, host: Host, http: httpx2.AsyncClient) -> None:
         self.account = account
@@ -39,14 +34,6 @@ class StreamingModel(Model):
         self.http = http
         self.secret = account.api_key
         """What to keep out of error messages."""
-        self.history: list[Json] = []
-        """What the next reply follows. As the Runner's input, every item would be examined at every step."""
-        self.tools: list[FunctionTool] = []
-        """What it is offered. The Runner would examine each of them at every step too."""
-        self.said: list[Json] = []
-        """The items of the last reply."""
-        self.paused = False
-        """Whether the server wants its last reply back, to go on with it."""
         self._host = host
         self._used_ids: set[str] = set()
 
@@ -55,37 +42,22 @@ class StreamingModel(Model):
         """Raise for what this model cannot honour, and do what is slow. It runs in a worker thread."""
 
     @abstractmethod
-    async def fill(self, question: Question, reply: Reply) -> None:
+    async def fill(self, model_request: ModelRequest, reply: Reply) -> None:
         """Make one request; raise Failure unless the reply has an ending."""
 
-    def adapt(self, failure: Failure, question: Question) -> bool:
+    def adapt(self, failure: Failure, model_request: ModelRequest) -> bool:
         """Change the request so that it avoids this failure, if that is possible and not yet done."""
         return False
 
-    async def get_response(
-        self,
-        system_instructions: str | None,
-        input: str | list[TResponseInputItem],
-        model_settings: ModelSettings,
-        tools: list[Tool],
-        *args: Any,
-        **kwargs: Any,
-    ) -> ModelResponse:
-        question = Question(system_instructions or "", self.history, self.tools)
-        reply = await self._answer(question, self._host.emit)
-        self.paused = reply.ending == "paused"
-        response = ModelResponse(output=reply.items(), usage=Usage(requests=1), response_id=None)
-        self.said = cast(list[Json], response.to_input_items())
-        for item in response.output:
-            if item.type == "function_call":
-                item.arguments = "{}"  # the Runner parses them too, and fails on deeply nested ones
-        return response
+    async def reply(self, model_request: ModelRequest) -> Reply:
+        """One step of the loop, streamed to the host."""
+        return await self._answer(model_request, self._host.emit)
 
     async def ask(self, instructions: str, items: Sequence[Json]) -> str:
         """One request with no tools, for its text. It is billed and retried, but emits no tokens."""
         history, text = list(items), ""
         while True:
-            reply = await self._answer(Question(instructions, history), lambda event: None)
+            reply = await self._answer(ModelRequest(instructions, history), lambda event: None)
             text += "".join(part.text for part in reply.parts if part.kind == "message")
             if reply.ending != "paused" or reply.calls:
                 return text
@@ -93,18 +65,15 @@ class StreamingModel(Model):
                 item.model_dump(exclude_unset=True, warnings=False) for item in reply.items()
             ]
 
-    def stream_response(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("This model streams to its host; run it with Runner.run.")
-
-    async def _answer(self, question: Question, emit: Callable[[Event], None]) -> Reply:
+    async def _answer(self, model_request: ModelRequest, emit: Callable[[Event], None]) -> Reply:
         retries = 0
         while True:
-            reply = Reply(emit, [tool.name for tool in question.tools])
+            reply = Reply(emit, [tool.name for tool in model_request.tools])
             try:
-                await self._attempt(question, reply)
+                await self._attempt(model_request, reply)
                 return reply
             except Failure as failure:
-                if not reply.spoke and self.adapt(failure, question):
+                if not reply.spoke and self.adapt(failure, model_request):
                     continue
                 error, pause = failure.error(self.secret), failure.pause(retries)
             if pause is None:
@@ -113,9 +82,9 @@ class StreamingModel(Model):
             await asyncio.sleep(pause)
             retries += 1
 
-    async def _attempt(self, question: Question, reply: Reply) -> None:
+    async def _attempt(self, model_request: ModelRequest, reply: Reply) -> None:
         try:
-            await self.fill(question, reply)
+            await self.fill(model_request, reply)
         except BaseException:
             if reply.usage:
                 self._bill(reply, ())

@@ -13,7 +13,7 @@ from code_agent.adapter import ConfigError, TaskError
 from code_agent_native.accounts import Account
 from code_agent_native.encoding import is_reply
 from code_agent_native.failures import Failure
-from code_agent_native.model import Question, StreamingModel
+from code_agent_native.model import ModelRequest, StreamingModel
 from code_agent_native.reply import Json, Part, Reply
 from code_agent_native.responses import receive_end
 from code_agent_native.tuning import Tuning
@@ -28,7 +28,7 @@ class ObjectModel(StreamingModel):
                 f"A model is a name or an instance of agents.Model, not {type(account.model).__name__}."
             )
 
-    async def fill(self, question: Question, reply: Reply) -> None:
+    async def fill(self, model_request: ModelRequest, reply: Reply) -> None:
         model, effort = cast(Model, self.account.model), cast(Any, self.tuning.effort)
         settings = ModelSettings(
             temperature=self.tuning.temperature,
@@ -37,10 +37,10 @@ class ObjectModel(StreamingModel):
             include_usage=True,
         )
         arguments: Json = {
-            "system_instructions": question.instructions,
-            "input": [each for item in question.items if (each := _for_object(item))],
+            "system_instructions": model_request.instructions,
+            "input": [each for item in model_request.items if (each := _for_object(item))],
             "model_settings": settings,
-            "tools": question.tools,
+            "tools": model_request.tools,
             "output_schema": None,
             "handoffs": [],
             "tracing": ModelTracing.DISABLED,

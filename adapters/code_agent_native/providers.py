@@ -17,11 +17,11 @@ class Provider:
     name: str
     wire: Wire = "chat"
     base_url: str | None = None
-    """Its own address. None if the caller must give one."""
+    """The provider's official address. None if the caller must give one."""
     key_variables: tuple[str, ...] = ()
     url_variables: tuple[str, ...] = ()
     needs_key: bool = True
-    """At its own address."""
+    """Whether its official address needs a key."""
     names: str | None = None
     """A pattern for the start of the bare model names that are its own."""
     open_weights: bool = False
@@ -125,7 +125,7 @@ PROVIDERS = {
 }
 _BUILT_IN = frozenset(PROVIDERS)
 
-# What follows an address that is given as the provider's own SDK takes it, without the API's path.
+# The API's path, added to an address that lacks it. The providers' own SDKs take addresses so.
 _PATHS = {"gemini": "/v1beta", "vertex": "/v1", "groq": "/openai/v1", "mistral": "/v1", "ollama": "/v1"}
 
 

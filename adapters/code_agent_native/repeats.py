@@ -1,11 +1,11 @@
-"""Notices a model that is going round in circles."""
+"""Notices a model that keeps repeating its text or its calls."""
 
 import json
 from collections import deque
 from collections.abc import Sequence
 
 from code_agent.adapter import TaskError
-from code_agent_native.calls import Request
+from code_agent_native.dispatch import PendingCall
 
 _LONGEST_CYCLE = 5
 _SPAN = 8000
@@ -19,7 +19,7 @@ _ADVICE = (
 )
 
 
-class Rambling(Exception):
+class RepeatedText(Exception):
     """Breaks off a reply that keeps saying the same thing."""
 
     def __init__(self, message_id: str) -> None:
@@ -37,8 +37,8 @@ class Repeats:
         self._pieces: list[str] = []
         self._length = 0
 
-    def hear(self, message_id: str, delta: str) -> None:
-        """Take the next piece of a reply's text or reasoning; raise Rambling if it is stuck."""
+    def add_text(self, message_id: str, delta: str) -> None:
+        """Take the next piece of a reply's text or reasoning; raise RepeatedText if it is stuck."""
         if message_id != self._message_id:
             self._message_id, self._pieces, self._length = message_id, [], 0
         self._pieces.append(delta)
@@ -48,10 +48,10 @@ class Repeats:
             self._pieces, self._length = [text[_SPAN // 4 :]], _SPAN - _SPAN // 4
             period = text.find(text[: _PASSAGE.stop], 1)
             if self._limit and period in _PASSAGE and text[period:] == text[:-period]:
-                raise Rambling(message_id)
+                raise RepeatedText(message_id)
 
-    def circling(self, requests: Sequence[Request]) -> bool:
-        """Take a finished step. Results count, so polling that gets new answers is no circle."""
+    def repeats_calls(self, requests: Sequence[PendingCall]) -> bool:
+        """Note a finished step, and say if steps are repeating. Polling that gets new results is not."""
         facts = [
             (
                 each.call.name,

@@ -116,7 +116,7 @@ class Reply:
         """Give each call an id that is not in `used_ids`, and add it; mark a call that was cut off."""
         calls = self.calls
         for call in calls:
-            # Some servers send no id, or "call_0" again in each reply; the Runner skips or refuses those.
+            # Some servers send no id, or "call_0" again in each reply; a result needs an id of its own.
             if not (call.call_id and call.call_id.isprintable()) or call.call_id in used_ids:
                 call.call_id = f"call_{token_hex(12)}"
             used_ids.add(call.call_id)
@@ -124,7 +124,7 @@ class Reply:
             calls[-1].extra["status"] = "incomplete"
 
     def items(self) -> list[TResponseOutputItem]:
-        """The reply as the Runner takes it."""
+        """The reply as items of the Responses API."""
         return [_item(part) for part in self.parts]
 
 

@@ -10,7 +10,7 @@ from code_agent_native.wire import WireModel, kept
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 _FIELDS = ("type", "role", "content", "phase", "call_id", "name", "arguments", "output")
-"""What goes back of an item. Another provider's fields are refused."""
+"""The fields of an item that are sent back. The API refuses another provider's."""
 
 
 class ResponsesModel(WireModel):

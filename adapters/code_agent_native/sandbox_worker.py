@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 BATCH_BYTES = 4 * 2**20
 KEPT = 2**16
-"""Of each end of a command's output, between two looks."""
+"""How many bytes are kept at each end of a command's output, between two polls."""
 MARK = "CODE_AGENT_COMMAND"
 ADOPT_ORPHANS = 36
 """PR_SET_CHILD_SUBREAPER: a daemon, which may drop the mark, stays the worker's child."""

@@ -59,5 +59,6 @@ def _first_lines(page: str, limit: int) -> str | None:
         if limit < 0 and place:
             if number := re.match(r" *(\d+)\t", line):
                 return "\n".join([*lines[:place], f"(There is more; continue with offset={number[1]}.)"])
-            return page if line.startswith("(There is more") else None
+            # Only the last line of a numbered page has no number. It says how to read on.
+            return page if place == len(lines) - 1 and re.match(r" *\d+\t", page) else None
     return page if re.match(r" *\d+\t", page) else None

@@ -25,7 +25,7 @@ def without_images(item: Json) -> Json:
 
 
 def drop_refused_images(history: History, error: TaskError) -> bool:
-    """Leave only this turn's prompt its images. One that is too large would fail every later request too."""
+    """Remove all images but those of this turn's prompt. A refused one would fail every later request."""
     if error.code not in ("bad_request", "unavailable") or not _ABOUT_IMAGES.search(error.message):
         return False
     pins, note = (

@@ -1,4 +1,4 @@
-"""What every wire shares: posting ready-made bytes, and reading a stream of events."""
+"""What every wire (a provider's HTTP protocol) shares: posting encoded bytes, and reading the events."""
 
 import asyncio
 import json
@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import httpx2
 import openai
 
-from code_agent_native.encoding import Body, History, Piece, encode
+from code_agent_native.encoding import Body, EncodedHistory, Piece, encode
 from code_agent_native.failures import Failure
-from code_agent_native.model import Question, StreamingModel
+from code_agent_native.model import ModelRequest, StreamingModel
 from code_agent_native.reply import Json, Reply
 
 _LINGER = 0.1
@@ -34,10 +34,10 @@ class WireModel(StreamingModel):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.address = httpx2.URL(self.route.base_url).netloc.decode()
-        self._history = History(self._translate)
+        self._history = EncodedHistory(self._translate)
         self._head: tuple[object, list[Piece], bool] | None = None
         self._unsigned: dict[int, Json] = {}
-        """By identity, the items whose signatures the server has refused."""
+        """The items whose signatures the server has refused, by `id()`."""
         self._headers: dict[str, str] | None = None
 
     @abstractmethod
@@ -86,12 +86,14 @@ class WireModel(StreamingModel):
                 del headers["authorization"]
         return headers
 
-    def adapt(self, failure: Failure, question: Question) -> bool:
+    def adapt(self, failure: Failure, model_request: ModelRequest) -> bool:
         # Signed reasoning is void for another account, and for Claude after any change to what precedes it.
         if failure.status != 400 or not _BAD_SIGNATURE.search(failure.message):
             return False
         signed = {
-            id(item): item for item in question.items if item.keys() & {"provider_data", "encrypted_content"}
+            id(item): item
+            for item in model_request.items
+            if item.keys() & {"provider_data", "encrypted_content"}
         }
         if signed.keys() <= self._unsigned.keys():
             return False
@@ -112,25 +114,25 @@ class WireModel(StreamingModel):
             for item in turn
         ]
 
-    def _body(self, question: Question) -> Body:
-        key = (question.instructions, question.tools)
+    def _body(self, model_request: ModelRequest) -> Body:
+        key = (model_request.instructions, model_request.tools)
         if self._head is None or self._head[0] != key:
             tools = [
                 {"name": tool.name, "description": tool.description, "parameters": tool.params_json_schema}
-                for tool in question.tools
+                for tool in model_request.tools
             ]
-            fields = present(self.request(question.instructions, tools))
+            fields = present(self.request(model_request.instructions, tools))
             # Moved to the end, where the list is left open for the history.
             first = fields[self.history_field] = fields.pop(self.history_field, [])
             [data] = encode(fields)
             assert isinstance(data, bytes)
             self._head = (key, [data.removesuffix(b"]}")], bool(first))
         _, head, needs_comma = self._head
-        return Body([*head, *self._history.encoded(question.items)[0 if needs_comma else 1 :], b"]}"])
+        return Body([*head, *self._history.encoded(model_request.items)[0 if needs_comma else 1 :], b"]}"])
 
-    async def fill(self, question: Question, reply: Reply) -> None:
+    async def fill(self, model_request: ModelRequest, reply: Reply) -> None:
         try:
-            response = await self.send(self._body(question))
+            response = await self.send(self._body(model_request))
         except httpx2.RequestError as error:
             raise self.unreachable(error) from error
         cause = "the server closed it"

@@ -144,7 +144,7 @@ class Credentials:
     """None for a vendor's own login, and for a server that needs no key."""
     base_url: str | None = None
     other_keys: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
-    """Those of the task's other models, such as a sub-agent's."""
+    """The keys of the task's other models, such as a sub-agent's."""
     from_caller: bool = field(default=False, kw_only=True)
     """Whether the key came with the options, `env` included, and not from the host."""
     address_in_env: bool = field(default=False, kw_only=True)
@@ -163,7 +163,7 @@ class Credentials:
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """One level's vendor section, in the core's terms."""
+    """One `vendor` section, from the agent's defaults or from a run, in the core's terms."""
 
     permission_mode: Mode | None = None
     asks: Literal["approver", "guard", "deny"] = "approver"
@@ -201,7 +201,7 @@ class Setup:
     """All that the model is to be offered, and nothing else, by names that every vendor accepts.
 
     Where the vendor has its own form of one, the adapter may offer that and wrap each call in `decide` and
-    `finish`. It lends the vendor the rest, and runs them with `call_tool`.
+    `finish`. It offers the rest as they are, and runs them with `call_tool`.
     """
     env: Mapping[str, str] = field(repr=False)
     """The whole environment of the model's commands; not that of the vendor's process."""
@@ -242,7 +242,7 @@ class Step:
 
 
 class Listener(Protocol):
-    """The half of `Host` that hears what the model says."""
+    """The half of `Host` that takes the model's text and usage."""
 
     def emit(self, event: Event) -> None:
         """Report tokens and reasoning, each piece once, and the `compacting` phase."""
@@ -280,7 +280,7 @@ class CallHandler(Protocol):
 
 
 class Place(Protocol):
-    """One call's place in its connection's line."""
+    """One call's place in the core's scheduler."""
 
     async def reached(self) -> None:
         """Wait for the call's turn: neighbouring reads go together, and any other call alone."""
@@ -334,10 +334,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def credentials(self, options: Options) -> Credentials:
-        """Find them, at once and with no heavy import; raise ConfigError that names what to set."""
+        """Find the key or login, with no heavy import. Raise a ConfigError that names what to set."""
 
     def variables(self, options: Options) -> Variables:
-        """Those of the main model's account, so that a key in `env` can beat an earlier level's `api_key`."""
+        """The main model's key and address variables. A key in `env` beats an earlier level's `api_key`."""
         return Variables()
 
     def takes_key(self, options: Options) -> bool:

@@ -9,7 +9,7 @@ import pytest
 from code_agent import Allow, CodexAgent, create_agent
 from code_agent.testing import call, edit, patch, say, shell, write
 from code_agent.testing.steps import Call
-from code_agent_codex import lending, patches, settings
+from code_agent_codex import dynamic_tools, patches, settings
 
 both_modes = pytest.mark.parametrize("model", [None, "gpt-5.5"], ids=["code-mode", "direct"])
 
@@ -263,6 +263,8 @@ def test_the_wheels_programs_are_registered():
 
 
 def test_no_lent_tool_takes_a_name_that_codex_would_drop():
-    names = lending.lent_names(dict.fromkeys(["Bash", "shell", "wait", "a-b", "a_b", "mcp__x"]), patches=True)
+    names = dynamic_tools.offered_names(
+        dict.fromkeys(["Bash", "shell", "wait", "a-b", "a_b", "mcp__x"]), patches=True
+    )
 
     assert list(names) == ["shell", "tool__shell", "tool__wait", "tool__a_b", "a_b", "tool__mcp__x"]

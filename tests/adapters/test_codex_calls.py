@@ -10,7 +10,7 @@ from code_agent import CodexAgent, create_agent, tool
 from code_agent.testing import call, edit, patch, say, shell, write
 from code_agent.testing.steps import Call
 from code_agent.tools.tool import Tool
-from code_agent_codex.calls import Calls
+from code_agent_codex.call_queue import CallQueue
 
 both_modes = pytest.mark.parametrize("model", [None, "gpt-5.5"], ids=["code-mode", "direct"])
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -31,7 +31,7 @@ async def agent(scripted_model, repo):
 @pytest.fixture
 def overtaken(monkeypatch):
     """Treats each patch as if Codex had come to a later call first, which it does only by chance."""
-    real = Calls.listed
+    real = CallQueue.listed
 
     def listed(self, *args, **keywords):
         real(self, *args, **keywords)
@@ -39,7 +39,7 @@ def overtaken(monkeypatch):
         self.reached("later")
         del self._places["later"]
 
-    monkeypatch.setattr(Calls, "listed", listed)
+    monkeypatch.setattr(CallQueue, "listed", listed)
 
 
 @both_modes

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from code_agent_native import items
 from code_agent_native.accounts import Account, Given
-from code_agent_native.calls import Calls
 from code_agent_native.chat import ChatModel
+from code_agent_native.dispatch import ToolDispatcher
 from code_agent_native.failures import Failure
 from code_agent_native.gemini import GeminiModel
 from code_agent_native.messages import MessagesModel
-from code_agent_native.model import Question
+from code_agent_native.model import ModelRequest
 from code_agent_native.providers import route
 from code_agent_native.reply import Reply
 from code_agent_native.responses import ResponsesModel
@@ -114,7 +114,7 @@ def read():
     account = Account("test", "key", address, route=route("local", address), given=Given("auto"))
     http = httpx2.AsyncClient(transport=httpx2.MockTransport(None))
     models = {wire: kind(account, Tuning(), None, http) for wire, kind in WIRES.items()}
-    calls = Calls({"Write": SimpleNamespace(name="Write")}, None, None)
+    calls = ToolDispatcher({"Write": SimpleNamespace(name="Write")}, None, None)
 
     def read(wire, chunks):
         async def content():
@@ -127,7 +127,7 @@ def read():
         model, events = models[wire], []
         model.send, reply = send, Reply(events.append, ["Write"])
         try:
-            runner.run(model.fill(Question("", []), reply))
+            runner.run(model.fill(ModelRequest("", []), reply))
         except Failure as failure:
             assert 0 <= (failure.pause(0) or 0) <= 60
             return failure.error(None).code
@@ -140,7 +140,7 @@ def read():
         history = [calls.parse(item).item if "call_id" in item else item for item in history]
         assert all(type(items.text_of(item)) is str for item in history)
         for each in models.values():  # a session may go on with any other provider
-            json.loads(each._body(Question("", history)).content, parse_constant=pytest.fail)
+            json.loads(each._body(ModelRequest("", history)).content, parse_constant=pytest.fail)
         said = {kind: "".join(e.content for e in events if e.type == kind) for kind in ("reasoning", "token")}
         assert said["token"] == "".join(part.text for part in reply.parts if part.kind == "message")
         return *said.values(), [(call.name, call.text) for call in reply.calls], reply.usage

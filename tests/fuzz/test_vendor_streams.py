@@ -15,8 +15,8 @@ from code_agent.faults import server_words
 from code_agent_claude import stream as claude
 from code_agent_codex import failures
 from code_agent_codex import stream as codex
-from code_agent_codex.calls import Calls
-from code_agent_codex.gate import Gate
+from code_agent_codex.call_queue import CallQueue
+from code_agent_codex.tool_bridge import ToolBridge
 
 from .damage import CUTS, DEEP, SWAPS, assert_linear, cut, fuzz, spliced, splices, swapped, texts
 
@@ -64,8 +64,8 @@ async def codex_call(name, field, payload, output):
     """The calls that the host hears of when Codex refuses one."""
     host = Record()
     tools = {"Read": SimpleNamespace(name="Read", overlaps=True)}
-    gate = Gate(SimpleNamespace(trust_repo=False, tools=tools), host, None, patches=True)
-    stream = codex.Stream(host, gate, Calls(gate, lambda work: work.close(), ahead=True), "x")
+    gate = ToolBridge(SimpleNamespace(trust_repo=False, tools=tools), host, None, patches=True)
+    stream = codex.Stream(host, gate, CallQueue(gate, lambda work: work.close(), ahead=True), "x")
     call = {"type": "function_call", "call_id": "c", "name": name, field: payload}
     await stream.notified("rawResponseItem/completed", {"item": call})
     await stream.notified("rawResponse/completed", {})

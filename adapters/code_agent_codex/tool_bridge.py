@@ -1,4 +1,4 @@
-"""Takes each of Codex's tool calls to the core: lent tools, patches and a trusted repo's MCP tools."""
+"""Takes each of Codex's tool calls to the core: our tools, patches and a trusted repo's MCP tools."""
 
 import asyncio
 import json
@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from code_agent.adapter import Call, Host, Place, Setup, TaskError
+from code_agent.adapter import SHELL, Call, Host, Place, Setup, TaskError
 from code_agent.adapter.support import dotted
-from code_agent_codex import lending, patcher, patches
+from code_agent_codex import dynamic_tools, patcher, patches
 from code_agent_codex.originals import Originals
 from code_agent_codex.settings import Json
 
@@ -19,7 +19,7 @@ _ODD_PATH = "The patch was not applied: use plain paths, without '..'."
 
 
 @dataclass(slots=True)
-class _Passed:
+class _AllowedCall:
     """A call of Codex's own that was allowed and has not ended."""
 
     call_ids: list[str]
@@ -37,7 +37,9 @@ class _Passed:
         return all(os.path.realpath(path) in (self.paths or ()) for path in paths)
 
 
-class Gate:
+class ToolBridge:
+    """One thread's. The core judges each call; this reports them and answers Codex's hooks."""
+
     def __init__(self, setup: Setup, host: Host, binary: Path, *, patches: bool) -> None:
         self._setup = setup
         self._host = host
@@ -45,31 +47,34 @@ class Gate:
         self.patches = patches
         """Whether the model has `apply_patch`."""
         self.trusts_repo = setup.trust_repo
-        self.lent = lending.lent_names(setup.tools, patches=patches)
-        self._passed: dict[str, _Passed] = {}
+        self.offered = dynamic_tools.offered_names(setup.tools, patches=patches)
+        """The keys of `Setup.tools`, by the names that the model sees."""
+        self._allowed: dict[str, _AllowedCall] = {}
         self.seen: set[str] = set()
         """Codex's ids of the calls that have been reported."""
 
-    def lends(self, name: str) -> bool:
-        return name in self.lent
+    def offers(self, name: str) -> bool:
+        return name in self.offered
 
     def line_up(self, name: str) -> Place:
-        return self._host.line_up(self.lent.get(name, ""))
+        return self._host.line_up(self.offered.get(name, ""))
 
-    async def run_lent(self, call_id: str, name: str, arguments: Any) -> Json:
+    async def run_tool(self, call_id: str, name: str, arguments: Any) -> Json:
         self.seen.add(call_id)
         arguments = arguments if isinstance(arguments, dict) else {}
-        if name == lending.SHELL:
-            arguments = lending.bash_arguments(arguments)
+        if name == dynamic_tools.SHELL_NAME:
+            arguments = dynamic_tools.bash_arguments(arguments)
             if isinstance(command := arguments.get("command"), str):
-                arguments["command"] = lending.with_patcher(command, self._binary, self._setup.scratch)
-        key = self.lent.get(name, name)
-        return lending.response(await self._host.call_tool(key, arguments, call_id=call_id, vendor_name=name))
+                arguments["command"] = dynamic_tools.with_patcher(command, self._binary, self._setup.scratch)
+        key = self.offered.get(name, name)
+        return dynamic_tools.response(
+            await self._host.call_tool(key, arguments, call_id=call_id, vendor_name=name)
+        )
 
     async def before(self, call_id: str, name: str, arguments: Any, ended: Callable[[], None]) -> Json:
         """The PreToolUse hook's answer. `ended` is called when the call has."""
         self.seen.add(call_id)
-        verdict: _Passed | str
+        verdict: _AllowedCall | str
         answer: Json = {}
         if name == "apply_patch":
             verdict = await self._judge_patch(call_id, arguments["command"])
@@ -77,9 +82,9 @@ class Gate:
             verdict = self.unavailable(call_id, name, arguments)
         else:
             decision = await self._host.decide(self._calls(call_id, name, arguments)[0])
-            verdict = _Passed([call_id]) if decision.allowed else decision.reason
+            verdict = _AllowedCall([call_id]) if decision.allowed else decision.reason
             answer = _permission(decision.input) if decision.allowed and decision.changed else {}
-        if isinstance(verdict, _Passed) and verdict.sections:
+        if isinstance(verdict, _AllowedCall) and verdict.sections:
             try:
                 verdict.originals = await asyncio.to_thread(
                     Originals, verdict.sections, self._setup.workspace
@@ -91,7 +96,7 @@ class Gate:
             ended()
             return _denial(verdict)
         verdict.ended = ended
-        self._passed[call_id] = verdict
+        self._allowed[call_id] = verdict
         return _permission({"command": patches.render(verdict.sections)}) if verdict.sections else answer
 
     async def apply(self, call_id: str, patch: str) -> Json:
@@ -114,10 +119,10 @@ class Gate:
         if not outcome["applied"]:
             return _denial(outcome["output"])
         dummy = os.path.realpath(self._setup.private / "dummy")
-        self._passed[call_id] = _Passed([], {dummy}, output=outcome["output"])
+        self._allowed[call_id] = _AllowedCall([], {dummy}, output=outcome["output"])
         return _permission({"command": patches.render([patches.Section("Add", dummy, lines=["+"])])})
 
-    async def _judge_patch(self, call_id: str, patch: str) -> _Passed | str:
+    async def _judge_patch(self, call_id: str, patch: str) -> _AllowedCall | str:
         """What may be applied, or why nothing may."""
         try:
             sections = patches.parse(patch)
@@ -125,13 +130,13 @@ class Gate:
             self.rejected(call_id, "apply_patch", patch, message := f"The patch is not valid: {error}.")
             return message
         calls = self._calls(call_id, "apply_patch", patch)
-        passed = _Passed([], paths := set[str](), sections=sections)
+        allowed = _AllowedCall([], paths := set[str](), sections=sections)
         refusal = None
         for index, section in enumerate(sections):
             inputs, changed = [], False
             for _ in section.calls():
-                call = calls[len(passed.call_ids)]
-                passed.call_ids.append(call.id)
+                call = calls[len(allowed.call_ids)]
+                allowed.call_ids.append(call.id)
                 if refusal is not None:
                     self._host.rejected(call, f"No file of this patch was changed. {refusal}")
                 elif (decision := await self._host.decide(call)).allowed:
@@ -140,40 +145,40 @@ class Gate:
                     paths.add(os.path.realpath(self._setup.workspace / decision.input["file_path"]))
                 else:
                     refusal = decision.reason
-                    for earlier in passed.call_ids[:-1]:
+                    for earlier in allowed.call_ids[:-1]:
                         await self._host.finish(earlier, f"No file was changed. {refusal}", is_error=True)
             if changed and refusal is None:
                 try:
                     sections[index] = section.rewritten(inputs)
                 except (ValueError, KeyError, AttributeError) as error:
                     refusal = f"The approver changed the call in a way that no patch can express: {error!r}."
-                    await self._finish(passed, refusal, is_error=True)
-        return passed if refusal is None else refusal
+                    await self._finish(allowed, refusal, is_error=True)
+        return allowed if refusal is None else refusal
 
     def approves(self, call_id: str) -> bool:
         """Whether a patch, as Codex itself has read it, touches only what the gate allowed."""
         if call_id not in self.seen:
             raise TaskError("internal", "Codex skipped the permission hook, so its patch was stopped.")
-        passed = self._passed.get(call_id)
-        if not (passed and passed.paths and passed.item):
+        allowed = self._allowed.get(call_id)
+        if not (allowed and allowed.paths and allowed.item):
             return False
-        ends = ((change["path"], change["kind"].get("move_path")) for change in passed.item["changes"])
-        return passed.covers(path for pair in ends for path in pair if path)
+        ends = ((change["path"], change["kind"].get("move_path")) for change in allowed.item["changes"])
+        return allowed.covers(path for pair in ends for path in pair if path)
 
     def expects(self, server: str) -> bool:
         """Whether a call that the gate allowed is under way on that MCP server."""
-        return any(each.item.get("server") == server for each in self._passed.values())
+        return any(each.item.get("server") == server for each in self._allowed.values())
 
     async def progressed(self, item: Json) -> None:
         """Note a patch's or an MCP call's item. A success ends in `after`; a failure never gets there."""
-        if passed := self._passed.get(item["id"]):
-            passed.item = item
+        if allowed := self._allowed.get(item["id"]):
+            allowed.item = item
             if item["status"] == "declined":
                 await self.fail(item["id"], _ODD_PATH)
             elif item["status"] == "failed":
                 cause = (item.get("error") or {}).get("message") or _text(item.get("result") or "")
-                if passed.originals:
-                    undone = await asyncio.to_thread(passed.originals.restore)
+                if allowed.originals:
+                    undone = await asyncio.to_thread(allowed.originals.restore)
                     cause = f"The patch could not be written in full. {undone}"
                 await self.fail(item["id"], cause or "The call failed.")
         elif item["status"] == "completed" and item["id"] not in self.seen:
@@ -181,10 +186,10 @@ class Gate:
 
     async def after(self, call_id: str, output: Any) -> Json:
         """The PostToolUse hook's answer."""
-        passed = self._passed.pop(call_id, None)
-        if passed and passed.output is not None:
-            return {"continue": False, "reason": passed.output}
-        remark = await self._finish(passed, _text(output), is_error=False) if passed else ""
+        allowed = self._allowed.pop(call_id, None)
+        if allowed and allowed.output is not None:
+            return {"continue": False, "reason": allowed.output}
+        remark = await self._finish(allowed, _text(output), is_error=False) if allowed else ""
         return (
             {"hookSpecificOutput": {"hookEventName": "PostToolUse", "additionalContext": remark}}
             if remark
@@ -192,20 +197,22 @@ class Gate:
         )
 
     async def fail(self, call_id: str, output: str) -> None:
-        if passed := self._passed.pop(call_id, None):
-            await self._finish(passed, output, is_error=passed.item.get("status") != "completed")
+        if allowed := self._allowed.pop(call_id, None):
+            await self._finish(allowed, output, is_error=allowed.item.get("status") != "completed")
 
     async def settle(self, output: str = _NOT_APPLIED) -> bool:
         """End the patches that never started. Codex runs one at a time, and drops a misfit in silence."""
-        dropped = [call_id for call_id, passed in self._passed.items() if passed.paths and not passed.item]
+        dropped = [
+            call_id for call_id, allowed in self._allowed.items() if allowed.paths and not allowed.item
+        ]
         for call_id in dropped:
             await self.fail(call_id, output)
         return bool(dropped)
 
     def close(self) -> None:
-        for passed in self._passed.values():
-            if passed.originals:
-                passed.originals.release()
+        for allowed in self._allowed.values():
+            if allowed.originals:
+                allowed.originals.release()
 
     def rejected(self, call_id: str, name: str, arguments: Any, message: str) -> None:
         for call in self._calls(call_id, name, arguments):
@@ -219,11 +226,11 @@ class Gate:
         """The core's ids for a call of Codex's."""
         return [call.id for call in self._calls(call_id, name, arguments)]
 
-    async def _finish(self, passed: _Passed, output: str, *, is_error: bool) -> str:
-        if passed.originals:
-            passed.originals.release()
-        remarks = [await self._host.finish(each, output, is_error=is_error) for each in passed.call_ids]
-        passed.ended()
+    async def _finish(self, allowed: _AllowedCall, output: str, *, is_error: bool) -> str:
+        if allowed.originals:
+            allowed.originals.release()
+        remarks = [await self._host.finish(each, output, is_error=is_error) for each in allowed.call_ids]
+        allowed.ended()
         return "\n".join(filter(None, remarks))
 
     def _calls(self, call_id: str, name: str, arguments: Any) -> list[Call]:
@@ -235,10 +242,10 @@ class Gate:
                 parts = [("Edit", {"patch": arguments})]
             return [Call(f"{call_id}:{n}" if n else call_id, *part, name) for n, part in enumerate(parts)]
         arguments = arguments if isinstance(arguments, dict) else {}
-        if name in lending.SHELLS:
-            return [Call(call_id, "Bash", lending.bash_arguments(arguments), name)]
-        if name in self.lent:
-            return [Call(call_id, self._setup.tools[self.lent[name]].name, arguments, name)]
+        if name in dynamic_tools.SHELL_NAMES:
+            return [Call(call_id, SHELL, dynamic_tools.bash_arguments(arguments), name)]
+        if name in self.offered:
+            return [Call(call_id, self._setup.tools[self.offered[name]].name, arguments, name)]
         return [Call(call_id, dotted(name), arguments, name)]
 
 

@@ -1,4 +1,4 @@
-"""The model's tool calls: their canonical form, and when they may line up."""
+"""The model's tool calls: their canonical form, and when they go to the core's scheduler."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from code_agent.adapter import ESCALATE, Call, Host, Place
+from code_agent.adapter import ESCALATE, SHELL, Call, Host, Place
 from code_agent.adapter.support import dotted
 
-_DEFAULT_OFF = {"Edit": ("replace_all",), "Bash": (ESCALATE, "run_in_background")}
+_DEFAULT_OFF = {"Edit": ("replace_all",), SHELL: (ESCALATE, "run_in_background")}
 
 
 def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
@@ -17,18 +17,18 @@ def canonical(call_id: str, name: str, arguments: Mapping[str, Any]) -> Call:
     kept = {
         key: value
         for key, value in arguments.items()
-        if (name, key) != ("Bash", "description") and (value or key not in _DEFAULT_OFF.get(name, ()))
+        if (name, key) != (SHELL, "description") and (value or key not in _DEFAULT_OFF.get(name, ()))
     }
     return Call(call_id, dotted(name), kept, name)
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class _QueuedCall:
     call: Call | None = None
     place: Place | None = None
     refusal: str | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when its reply stands, or is abandoned."""
+    """Set when its reply is complete, or is abandoned."""
 
 
 class CallQueue:
@@ -40,12 +40,12 @@ class CallQueue:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _QueuedCall] = {}
         self._held: list[Call] = []
 
     def hold(self, call: Call) -> None:
         """Note a call of the reply that is arriving."""
-        self._entries.setdefault(call.id, _Entry()).call = call
+        self._entries.setdefault(call.id, _QueuedCall()).call = call
         self._held.append(call)
 
     @property
@@ -53,7 +53,7 @@ class CallQueue:
         return tuple(call.id for call in self._held)
 
     def release(self) -> None:
-        """The reply stands, so its calls may run."""
+        """The reply is complete, so its calls may run."""
         held, self._held = self._held, []
         for call in held:
             entry = self._entries[call.id]
@@ -70,7 +70,7 @@ class CallQueue:
 
     async def turn(self, call_id: str) -> Call | None:
         """Wait for a call's turn. Returns it as the model made it, or None if it must not run."""
-        entry = self._entries.setdefault(call_id, _Entry())
+        entry = self._entries.setdefault(call_id, _QueuedCall())
         await entry.settled.wait()
         if entry.place:
             await entry.place.reached()

@@ -1,4 +1,4 @@
-"""One conversation on openai-agents' Runner."""
+"""One conversation of the native loop: its history, steering, and recovery from a refused request."""
 
 import asyncio
 import json
@@ -9,55 +9,45 @@ from typing import Any, cast
 
 import httpx2
 from agents import (
-    Agent,
     FunctionTool,
-    MaxTurnsExceeded,
-    ModelResponse,
-    ModelSettings,
-    RunConfig,
-    RunHooks,
-    Runner,
 )
-from agents.run_config import CallModelData, ModelInputData
 
 from code_agent.adapter import Event, Host, Image, Setup, Step, TaskError
 from code_agent.adapter.support import hashed_name
 from code_agent_native import journal
-from code_agent_native.calls import Calls, Request
 from code_agent_native.compaction import ASSUMED_WINDOW, Compactor
+from code_agent_native.dispatch import PendingCall, ToolDispatcher
 from code_agent_native.history import History, tokens
 from code_agent_native.image_stores import FileImageStore
 from code_agent_native.items import result, user_message
+from code_agent_native.model import ModelRequest
 from code_agent_native.prompt import system_prompt
-from code_agent_native.repeats import Rambling, Repeats
+from code_agent_native.repeats import RepeatedText, Repeats
 from code_agent_native.reply import Json
+from code_agent_native.runner import StepRunner
 from code_agent_native.settings import parse_settings
 from code_agent_native.spilling import lost_files, shorten
 from code_agent_native.vision import Viewer, drop_refused_images, without_images
 from code_agent_native.wires import make_model
 
 _OF_THE_MAIN_MODEL = dict.fromkeys(("vision", "context_window"))
-_LEG = 4
-"""Tool steps in one run of the Runner. At each step it goes over the whole of its run several times, so a
-long turn is a chain of short runs, and the history is kept here.
-"""
 
 
-class Conversation(RunHooks[None]):
-    """Implements `adapter.Connection`. The Runner calls `_next_input`, the model, then `on_llm_end`."""
+class NativeConnection:
+    """Implements `adapter.Connection`."""
 
     def __init__(self, setup: Setup, host: Host, http: httpx2.AsyncClient) -> None:
         self._setup, self._host = setup, host
-        self._model = model = make_model(setup, cast(Host, _Overheard(host, self._emit, self._spent)), http)
+        model = make_model(setup, cast(Host, _ObservedHost(host, self._emit, self._spent)), http)
         # These describe the main model, and say nothing of a sub-agent's on another server.
         foreign = {} if model.account.base_url == setup.credentials.base_url else _OF_THE_MAIN_MODEL
         self._settings = settings = parse_settings({**setup.own, **foreign})
         offers = [(name, tool.description, tool.schema) for name, tool in setup.tools.items()]
         viewer = None
-        self._admit: Callable[[Json], Json] = lambda item: item
+        self._adapt_item: Callable[[Json], Json] = lambda item: item
         """Makes an item fit for this model. It blocks if the item has images."""
         if not settings.sees(model.route):
-            self._admit = without_images
+            self._adapt_item = without_images
             if settings.vision_model:
                 viewer = Viewer(
                     hashed_name("ViewImage") if "ViewImage" in setup.tools else "ViewImage",
@@ -66,9 +56,9 @@ class Conversation(RunHooks[None]):
                     host,
                 )
                 offers.append((viewer.name, viewer.description, dict(viewer.schema)))
-                self._admit = viewer.put_aside
+                self._adapt_item = viewer.put_aside
         instructions = system_prompt(setup)
-        self._calls = Calls(setup.tools, host, viewer)
+        self._dispatcher = ToolDispatcher(setup.tools, host, viewer)
         self._history = History(instructions + json.dumps(offers, ensure_ascii=False))
         self._compactor = Compactor(
             self._history,
@@ -78,31 +68,21 @@ class Conversation(RunHooks[None]):
             host,
         )
         self._repeats = Repeats(settings.max_repeats)
-        self._requests: list[Request] = []
+        self._pending: list[PendingCall] = []
         """The last reply's calls, until their results are in the history."""
         self._steering: list[str] | None = None
         """What the user has added since the last request; None outside a turn."""
-        self._asked = False
-        self._turn: asyncio.Task[Any] | None = None
-        model.tools = [FunctionTool(*each, _already_run, strict_json_schema=False) for each in offers]
-        # The Runner knows no tools. It goes on after a reply with calls, and its answers to them are ignored.
-        self._agent = Agent[None](
-            name="code_agent",
-            instructions=instructions,
-            model=model,
-            model_settings=ModelSettings(),
-        )
-        self._config = RunConfig(
-            # Tracing would upload prompts and tool output to OpenAI. The global switch is the host program's.
-            tracing_disabled=True,
-            tool_not_found_behavior="return_error_to_model",
-            call_model_input_filter=self._next_input,
+        tools = [FunctionTool(*each, _never_called, strict_json_schema=False) for each in offers]
+        self._runner = StepRunner(
+            self._prepare_request,
+            lambda: model.reply(ModelRequest(instructions, self._history.items.copy(), tools)),
+            self._handle_reply,
         )
 
     async def restore(self) -> None:
         """Take up the journal's conversation, if the setup says to."""
         if self._setup.resume and (folder := self._setup.journal):
-            await _in_thread(lambda: self._history.replace(map(self._admit, journal.load(folder))))
+            await _in_thread(lambda: self._history.replace(map(self._adapt_item, journal.load(folder))))
             if note := await asyncio.to_thread(lost_files, self._history.items):
                 self._history.add(user_message(note))
 
@@ -114,13 +94,13 @@ class Conversation(RunHooks[None]):
             if all(isinstance(part, str) for part in prompt):
                 self._history.add(user_message(*prompt), pin=True)
             else:
-                await _in_thread(lambda: self._history.add(self._admit(user_message(*prompt)), pin=True))
-            while await self._candidate() or self._steering:
+                await _in_thread(lambda: self._history.add(self._adapt_item(user_message(*prompt)), pin=True))
+            while await self._take_steps() or self._steering:
                 pass
         finally:
-            unheard, self._steering = self._steering, None
-            if self._requests or unheard or self._setup.journal:
-                await _in_thread(lambda: self._close_turn(unheard))
+            unsent, self._steering = self._steering, None
+            if self._pending or unsent or self._setup.journal:
+                await _in_thread(lambda: self._close_turn(unsent))
 
     async def steer(self, text: str) -> bool:
         if self._steering is None:
@@ -128,20 +108,16 @@ class Conversation(RunHooks[None]):
         self._steering.append(text)
         return True
 
-    async def _candidate(self) -> bool:
+    async def _take_steps(self) -> bool:
         """Take a few steps, and tell whether the model has more to do."""
         try:
-            await self._run()
-        except MaxTurnsExceeded:
-            pass
-        except Rambling as rambling:
+            return await self._runner.run() or bool(self._pending)
+        except RepeatedText as repeated:
             self._history.add(user_message(self._repeats.correction("the same text")))
-            self._host.retrying(TaskError("limit", "The model kept repeating itself."), rambling.message_id)
+            self._host.retrying(TaskError("limit", "The model kept repeating itself."), repeated.message_id)
         except TaskError as error:
             if not await self._recover(error):
                 raise
-        else:
-            return bool(self._requests) or self._model.paused
         return True
 
     async def _recover(self, error: TaskError) -> bool:
@@ -150,52 +126,34 @@ class Conversation(RunHooks[None]):
             return await self._compactor.recover()
         return drop_refused_images(self._history, error)
 
-    async def _run(self) -> None:
-        """Cancelled before it asks for its first input, the Runner drops a coroutine, with a warning."""
-        self._asked, self._turn = False, asyncio.current_task()
-        running = asyncio.create_task(
-            Runner.run(self._agent, [], max_turns=_LEG, hooks=self, run_config=self._config)
-        )
-        try:
-            await asyncio.shield(running)
-        except asyncio.CancelledError:
-            if self._asked:
-                running.cancel()
-            await asyncio.gather(running, return_exceptions=True)
-            raise
-
-    async def _next_input(self, data: CallModelData[None]) -> ModelInputData:
-        self._asked = True
-        if self._turn and self._turn.cancelling():
-            raise asyncio.CancelledError
-        if requests := self._requests:
-            circling = self._repeats.circling(requests)
+    async def _prepare_request(self) -> None:
+        """Bring the history up to date: results, a correction, compaction and steering."""
+        if requests := self._pending:
+            repeating = self._repeats.repeats_calls(requests)
             if any(each.output.images or tokens(each.output.text) > self._result_limit for each in requests):
                 await _in_thread(self._add_results)
             else:
                 self._add_results()
-            if circling:
+            if repeating:
                 correction = self._repeats.correction("the same calls with the same results")
                 self._history.add(user_message(correction))
         await self._compactor.make_room()
         while self._steering:
             self._history.add(user_message(self._steering.pop(0)), pin=True)
-        self._model.history = self._history.items.copy()
-        return ModelInputData([], data.model_data.instructions)
 
-    async def on_llm_end(self, context: object, agent: object, response: ModelResponse) -> None:
-        for item in self._model.said:
+    async def _handle_reply(self, items: list[Json]) -> None:
+        for item in items:
             if item.get("type") == "function_call":
-                self._requests.append(request := self._calls.parse(item))
+                self._pending.append(request := self._dispatcher.parse(item))
                 item = request.item
                 item["call_id"] = self._history.free_id(item["call_id"])
             self._history.add(item)
-        await self._calls.run(self._requests)
+        await self._dispatcher.run(self._pending)
 
     def _emit(self, event: Event) -> None:
         self._host.emit(event)
         if event.type == "token" or event.type == "reasoning":
-            self._repeats.hear(event.message_id, event.content)
+            self._repeats.add_text(event.message_id, event.content)
 
     def _spent(self, step: Step) -> None:
         self._history.correct(step.input_tokens)
@@ -208,24 +166,24 @@ class Conversation(RunHooks[None]):
     def _add_results(self) -> None:
         """It blocks if a result is long or has images."""
         setup, limit = self._setup, self._result_limit
-        for request in self._requests:
+        for request in self._pending:
             output = request.output
             if tokens(output.text) > limit:
                 folder = setup.scratch if "Read" in setup.tools and setup.local else None
                 output = replace(output, text=shorten(request.call.name, output.text, limit, folder))
-            self._history.add(self._admit(result(request.item["call_id"], output)))
-        self._requests = []
+            self._history.add(self._adapt_item(result(request.item["call_id"], output)))
+        self._pending = []
 
-    def _close_turn(self, unheard: Sequence[str]) -> None:
+    def _close_turn(self, unsent: Sequence[str]) -> None:
         self._add_results()
-        for text in unheard:
+        for text in unsent:
             self._history.add(user_message(text))
         if folder := self._setup.journal:
             journal.save(folder, self._history.items, self._setup.credentials)
 
 
-class _Overheard:
-    """The host, as the model sees it: its text and its usage pass through the loop."""
+class _ObservedHost:
+    """The host that the model is given. It shows the connection the model's text and usage on their way."""
 
     def __init__(self, host: Host, emit: Callable[[Event], None], spent: Callable[[Step], None]) -> None:
         self._host, self.emit, self.spent = host, emit, spent
@@ -244,5 +202,6 @@ async def _in_thread(work: Callable[[], None]) -> None:
         raise
 
 
-async def _already_run(context: object, arguments: str) -> str:
+async def _never_called(context: object, arguments: str) -> str:
+    """A FunctionTool only describes a tool to the model. `ToolDispatcher` runs the calls."""
     return ""

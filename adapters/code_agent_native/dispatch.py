@@ -14,7 +14,7 @@ _INTERRUPTED = ToolOutput("Interrupted: this call did not run, or did not run to
 
 
 @dataclass(slots=True)
-class Request:
+class PendingCall:
     """One call of a reply, and its answer."""
 
     call: Call
@@ -25,35 +25,35 @@ class Request:
     output: ToolOutput = _INTERRUPTED
 
 
-class Calls:
-    """The Runner would start a reply's calls all at once, writes too, and answer unknown ones out of turn."""
+class ToolDispatcher:
+    """Checks a reply's calls, and runs each when the core's scheduler lets it."""
 
     def __init__(self, tools: Mapping[str, Tool], host: Host, viewer: Viewer | None) -> None:
         self._tools = tools
         self._viewers = {viewer.name: viewer} if viewer else {}
         self._host = host
 
-    def parse(self, item: Json) -> Request:
+    def parse(self, item: Json) -> PendingCall:
         name, text, problem = item["name"], item["arguments"].strip(), None
-        mends: dict[str, str] = {}
+        repairs: dict[str, str] = {}
         try:
             arguments = parse_arguments(text)
         except ValueError as error:
             arguments = {}
             problem = f"The arguments are not a JSON object ({error}). Call again. They began: {text[:200]}"
-        mends["arguments"] = text if arguments else "{}"
+        repairs["arguments"] = text if arguments else "{}"
         if item.get("status") == "incomplete":
-            mends["status"] = "completed"
+            repairs["status"] = "completed"
             problem = "The reply was cut off during this call, so it did not run. Send it in smaller parts."
         tool = self._tools.get(name)
         if tool is None and name not in self._viewers:
-            mends["name"] = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:64] or "unnamed"
+            repairs["name"] = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:64] or "unnamed"
             problem = str(unknown("tool", name, [*self._tools, *self._viewers]))
-        return Request(
-            Call(item["call_id"], tool.name if tool else name, arguments, name), item | mends, problem
+        return PendingCall(
+            Call(item["call_id"], tool.name if tool else name, arguments, name), item | repairs, problem
         )
 
-    async def run(self, requests: Sequence[Request]) -> None:
+    async def run(self, requests: Sequence[PendingCall]) -> None:
         """Fill in each output."""
         if len(requests) == 1:
             return await self._run(requests[0])
@@ -65,12 +65,12 @@ class Calls:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _in_turn(self, request: Request, place: Place) -> None:
+    async def _in_turn(self, request: PendingCall, place: Place) -> None:
         await place.reached()
         await self._run(request)
         place.end()
 
-    async def _run(self, request: Request) -> None:
+    async def _run(self, request: PendingCall) -> None:
         call, name = request.call, request.call.vendor_name
         if request.problem:
             self._host.rejected(call, request.problem)

@@ -1,4 +1,4 @@
-"""Sends every tool call to the core: lent ones to be run, and those of the repo's servers to be judged."""
+"""Sends every tool call to the core, which runs its own tools and judges those of the repo's servers."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ from mcp.types import (
 )
 
 from code_agent.adapter import TOOL_EVENTS, Hook, Host, Image, Setup, TaskError, ToolOutput
-from code_agent_claude.calls import CallQueue, canonical
+from code_agent_claude.call_queue import CallQueue, canonical
 from code_agent_claude.journal import Journal, tool_result
 from code_agent_claude.launch import FOREVER, SERVER
 
@@ -31,14 +31,14 @@ _MAX_RESULT = 500_000
 """The most characters that Claude Code passes on. Of more, the model would get only a private file's name."""
 
 
-class Gate:
-    """The callbacks of one connection."""
+class ToolCallbacks:
+    """The hooks, permission callback and in-process MCP server of one connection."""
 
     def __init__(
         self, setup: Setup, host: Host, queue: CallQueue, journal: Journal, fail: Callable[[Exception], None]
     ) -> None:
         self._setup, self._host, self._queue, self._journal, self._fail = setup, host, queue, journal, fail
-        self._taken: set[str] = set()
+        self._handed_over: set[str] = set()
         """Calls that the core knows of, until their result is in the stream."""
         self._as_parsed: dict[str, Any] = {}
 
@@ -63,7 +63,7 @@ class Gate:
         return {"hooks": hooks, "can_use_tool": self._decide, "mcp_servers": servers}
 
     def offered(self, names: Iterable[str]) -> None:
-        """Stop if its own tools are on: one would take the place of the lent tool of its name, unjudged."""
+        """Stop if its own tools are on: one would replace our tool of that name, unjudged."""
         if own := _OWN.intersection(names) - self._setup.tools.keys():
             raise TaskError(
                 "crashed",
@@ -82,10 +82,10 @@ class Gate:
         call_id, is_error = block["tool_use_id"], bool(block.get("is_error"))
         self._as_parsed.pop(call_id, None)
         text = _text(block.get("content")).removeprefix("<tool_use_error>").removesuffix("</tool_use_error>")
-        if is_error and call_id not in self._taken:
+        if is_error and call_id not in self._handed_over:
             self._queue.refuse(call_id, text)
             return
-        self._taken.discard(call_id)
+        self._handed_over.discard(call_id)
         await self._host.finish(call_id, text, is_error=is_error)
         self._queue.end(call_id)
 
@@ -100,11 +100,11 @@ class Gate:
             return PermissionResultAllow()
         if not name.startswith("mcp__"):  # a tool of its own, which no rule or sandbox of ours covers
             return PermissionResultDeny(message=f"{name} is not available. Use the other tools.")
-        spoken = await self._queue.turn(context.tool_use_id or "")
-        if spoken is None:
+        call = await self._queue.turn(context.tool_use_id or "")
+        if call is None:
             return PermissionResultDeny(message=_ABANDONED)
-        self._taken.add(spoken.id)
-        decision = await self._host.decide(canonical(spoken.id, name, arguments))
+        self._handed_over.add(call.id)
+        decision = await self._host.decide(canonical(call.id, name, arguments))
         if not decision.allowed:
             return PermissionResultDeny(message=decision.reason)
         return PermissionResultAllow(updated_input=dict(decision.input))
@@ -135,13 +135,13 @@ class Gate:
 
     async def _run(self, context: object, params: CallToolRequestParams) -> CallToolResult:
         call_id = str(cast(Json, params.meta or {})["claudecode/toolUseId"])
-        spoken = await self._queue.turn(call_id)
-        if spoken is None:
+        call = await self._queue.turn(call_id)
+        if call is None:
             return CallToolResult(content=[TextContent(text=_ABANDONED)], is_error=True)
-        self._taken.add(call_id)
+        self._handed_over.add(call_id)
         # Claude Code trims the texts of a tool named like one of its own, so only a hook's change is taken.
         changed = self._setup.trust_repo and params.arguments != self._as_parsed.get(call_id)
-        arguments = (params.arguments or {}) if changed else spoken.input
+        arguments = (params.arguments or {}) if changed else call.input
         try:
             output = await self._host.call_tool(params.name, arguments, call_id=call_id)
         except TaskError as error:

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from code_agent.adapter import ESCALATE, Tool, ToolOutput
+from code_agent.adapter import ESCALATE, SHELL, Tool, ToolOutput
 from code_agent_codex import patcher
 from code_agent_codex.settings import Json
 
 # Codex drops a dynamic tool called `exec_command` or `shell_command`, even with its own shell off.
-SHELL = "shell"
-SHELLS = (SHELL, "exec_command", "shell_command")
+SHELL_NAME = "shell"
+SHELL_NAMES = (SHELL_NAME, "exec_command", "shell_command")
 
 _RESERVED = re.compile(
     r"exec|wait|apply_patch|shell|exec_command|shell_command|tool_search|mcp(__.*)?|clock.*"
@@ -40,13 +40,13 @@ _SHELL_ARGUMENTS = {
 }
 
 
-def lent_names(tools: Mapping[str, Tool], *, patches: bool) -> dict[str, str]:
+def offered_names(tools: Mapping[str, Tool], *, patches: bool) -> dict[str, str]:
     """For each name that the model sees, the key in `tools`."""
     names: dict[str, str] = {}
     for key in tools:
-        if key == "Bash":
-            names[SHELL] = key
-        # `Edit` is lent beside `apply_patch`, which refuses a file that is not UTF-8.
+        if key == SHELL:
+            names[SHELL_NAME] = key
+        # `Edit` is offered beside `apply_patch`, which refuses a file that is not UTF-8.
         elif not (patches and key == "Write"):
             # Code mode makes JavaScript names of these, and silently drops one that is then taken.
             name = key.replace("-", "_")
@@ -58,7 +58,7 @@ def lent_names(tools: Mapping[str, Tool], *, patches: bool) -> dict[str, str]:
 
 def specification(name: str, tool: Tool) -> Json:
     description, schema = tool.description, tool.schema
-    if name == SHELL:
+    if name == SHELL_NAME:
         description = f"Use this wherever you would use `exec_command`. It returns text.\n{description}"
         schema = {"type": "object", "properties": _SHELL_ARGUMENTS, "required": ["cmd"]}
     kept = _annotated(schema)

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from code_agent.adapter import Place
-from code_agent_codex.gate import Gate
 from code_agent_codex.settings import Json
+from code_agent_codex.tool_bridge import ToolBridge
 
 
 @dataclass(slots=True)
-class _Place:
+class _QueuedCall:
     """One call's place in the line, and its answer."""
 
     turn: Place
@@ -28,16 +28,16 @@ class _Place:
         self.turn.end()
 
 
-class Calls:
+class CallQueue:
     """`start` runs work beside the stream. With `ahead`, a call may run before Codex asks for it."""
 
     def __init__(
-        self, gate: Gate, start: Callable[[Coroutine[Any, Any, None]], None], *, ahead: bool
+        self, bridge: ToolBridge, start: Callable[[Coroutine[Any, Any, None]], None], *, ahead: bool
     ) -> None:
-        self._gate = gate
+        self._bridge = bridge
         self._start = start
         self._ahead = ahead
-        self._places: dict[str, _Place] = {}
+        self._places: dict[str, _QueuedCall] = {}
         self._unasked: dict[str, str] = {}
         """The text of each patch that Codex has not come to yet."""
 
@@ -45,16 +45,16 @@ class Calls:
         """Line up a direct call, as the model makes it."""
         if not self._ahead:
             return
-        if name == "apply_patch" and freeform and self._gate.patches:
+        if name == "apply_patch" and freeform and self._bridge.patches:
             self._line_up(call_id, name)
             self._unasked[call_id] = payload
-        elif self._gate.lends(name) and not freeform:
+        elif self._bridge.offers(name) and not freeform:
             try:
                 arguments = json.loads(payload.strip() or "{}")
             except (ValueError, RecursionError):
                 return  # Codex refuses it
-            self._start(self._lend(self._line_up(call_id, name), call_id, name, arguments))
-        elif not name.startswith("mcp__") or not self._gate.trusts_repo:
+            self._start(self._run_tool(self._line_up(call_id, name), call_id, name, arguments))
+        elif not name.startswith("mcp__") or not self._bridge.trusts_repo:
             self._start(self._reject(self._line_up(call_id, name), call_id, name, payload, freeform))
 
     def reached(self, call_id: str) -> None:
@@ -68,12 +68,12 @@ class Calls:
                     self._start(self._apply(self._places[earlier], earlier, patch))
                     self._places[earlier].answer = {}
 
-    async def lent(self, call_id: str, name: str, arguments: Any) -> Json:
-        """The answer to Codex's request for a lent tool."""
+    async def result_of(self, call_id: str, name: str, arguments: Any) -> Json:
+        """The answer to Codex's request for one of our tools."""
         if place := self._places.get(call_id):
             await place.ended.wait()
         else:
-            await self._lend(place := self._line_up(call_id, name), call_id, name, arguments)
+            await self._run_tool(place := self._line_up(call_id, name), call_id, name, arguments)
         del self._places[call_id]
         return place.answer or {}
 
@@ -82,10 +82,10 @@ class Calls:
         place = self._places.get(call_id)
         if place and place.answer is not None:
             await place.ended.wait()
-            return self._gate.replay(call_id, place.answer)
+            return self._bridge.replay(call_id, place.answer)
         if place:
             await place.turn.reached()
-        return await self._gate.before(call_id, name, arguments, place.end if place else lambda: None)
+        return await self._bridge.before(call_id, name, arguments, place.end if place else lambda: None)
 
     def answered(self, call_id: str) -> None:
         """Codex has given the model a direct call's output."""
@@ -93,23 +93,25 @@ class Calls:
         if place := self._places.pop(call_id, None):
             place.end()
 
-    def _line_up(self, call_id: str, name: str) -> _Place:
-        self._places[call_id] = place = _Place(self._gate.line_up(name))
+    def _line_up(self, call_id: str, name: str) -> _QueuedCall:
+        self._places[call_id] = place = _QueuedCall(self._bridge.line_up(name))
         return place
 
-    async def _lend(self, place: _Place, call_id: str, name: str, arguments: Any) -> None:
+    async def _run_tool(self, place: _QueuedCall, call_id: str, name: str, arguments: Any) -> None:
         await place.turn.reached()
-        place.answer = await self._gate.run_lent(call_id, name, arguments)
+        place.answer = await self._bridge.run_tool(call_id, name, arguments)
         place.end()
 
-    async def _apply(self, place: _Place, call_id: str, patch: str) -> None:
+    async def _apply(self, place: _QueuedCall, call_id: str, patch: str) -> None:
         await place.turn.reached()
-        place.answer = await self._gate.apply(call_id, patch)
+        place.answer = await self._bridge.apply(call_id, patch)
         place.end()
 
-    async def _reject(self, place: _Place, call_id: str, name: str, payload: str, freeform: bool) -> None:
+    async def _reject(
+        self, place: _QueuedCall, call_id: str, name: str, payload: str, freeform: bool
+    ) -> None:
         await place.turn.reached()
-        self._gate.unavailable(call_id, name, payload if freeform else literal(payload))
+        self._bridge.unavailable(call_id, name, payload if freeform else literal(payload))
         place.end()
 
 
