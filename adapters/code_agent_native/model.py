@@ -37,7 +37,7 @@ class StreamingModel(ABC):
         self._host = host
         self._used_ids: set[str] = set()
 
-    @classmethod
+    @classmethod  # noqa: B027
     def prepare(cls, account: Account, tuning: Tuning) -> None:
         """Raise for what this model cannot honour, and do what is slow. It runs in a worker thread."""
 

@@ -138,8 +138,6 @@ REMAINING = {
     "adapter/accounts.py": {"openai"},
     # The settings of an editor's extension, beside those of other extensions.
     "permissions/autorun.py": {"claude"},
-    # The sections that are accepted although their adapter is not in use.
-    "_runtime/merge.py": {"anthropic", "openai"},
     # Help and advice.
     "cli": {"claude", "codex", "Claude", "Codex", "OPENAI_BASE_URL"},
 }

@@ -111,7 +111,7 @@ def sse(events, field="data: ", end="\n\n"):
 def read():
     """Gives a wire the chunks of a body, and checks all that the rest of the loop relies on."""
     address = "http://127.0.0.1:9/v1"  # never contacted: `send` is replaced
-    account = Account("test", "key", address, route=route("local", address), given=Given("auto"))
+    account = Account("test", "key", address, route=route("local", address), given=Given("auto", {}))
     http = httpx2.AsyncClient(transport=httpx2.MockTransport(None))
     models = {wire: kind(account, Tuning(), None, http) for wire, kind in WIRES.items()}
     calls = ToolDispatcher({"Write": SimpleNamespace(name="Write")}, None, None)

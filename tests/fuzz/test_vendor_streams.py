@@ -10,6 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from code_agent import create_agent, testing
+from code_agent._runtime.calls import Scheduler
 from code_agent.errors import TaskError
 from code_agent.faults import server_words
 from code_agent_claude import stream as claude
@@ -28,6 +29,10 @@ class Record:
 
     def __init__(self):
         self.seen = {}
+        self.scheduler = Scheduler()
+
+    def line_up(self, name):
+        return self.scheduler.line_up(overlaps=False)
 
     def __getattr__(self, name):
         return lambda first=None, *_: self.seen.setdefault(name, []).append(first)
