@@ -7,8 +7,10 @@ from typing import Any
 
 from code_agent._runtime.feature import Feature, RunningTask
 from code_agent._runtime.plan import Plan
-from code_agent.errors import TaskError
+from code_agent._runtime.preflight import require_prices
+from code_agent.errors import TaskError, unknown
 from code_agent.options import SubAgent
+from code_agent.permissions.calls import BUILT_IN
 from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 
 MAX_AT_ONCE = 8
@@ -25,7 +27,16 @@ _ROLE = (
 
 class SubAgents(Feature):
     def check(self, plan: Plan) -> Plan:
-        self._own = plan.options.agents
+        self._own, known = plan.options.agents, [*sorted(BUILT_IN), *plan.other_names]
+        for name, agent in self._own.items():
+            for pattern in agent.tools or ():
+                if not fnmatch.filter(known, pattern) and f"{pattern.partition('.')[0]}.*" not in known:
+                    raise unknown("tool", pattern, known, f"agents.{name}.tools")
+        if plan.options.max_cost_usd:
+            for candidate in plan.candidates:
+                require_prices(
+                    candidate, [each.model for each in self._own.values() if each.model != "inherit"]
+                )
         return plan
 
     async def tools(self, task: RunningTask | None) -> Sequence[Tool]:

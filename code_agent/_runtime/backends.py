@@ -45,7 +45,6 @@ def mounted_policy(
         return None
     for option, given in {
         "isolation": options.isolation != "none",
-        "team": options.team,
         "additional_directories": options.additional_directories and not mounts.local,
     }.items():
         if given:

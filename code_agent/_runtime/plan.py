@@ -49,6 +49,8 @@ class Plan:
     keys: list[str]
     """The model keys, which nothing may show."""
     can_write: bool
+    other_names: Sequence[str] = ()
+    """What rules may name besides the built-in tools; `server.*` stands for those of an MCP server."""
     stores: Sequence[Path] = ()
     """Where the sessions are kept."""
     mirror: Mirror | None = None

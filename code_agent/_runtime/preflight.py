@@ -1,6 +1,5 @@
 """Checks a run before any work, and settles all that its task needs."""
 
-import fnmatch
 import logging
 import os
 from collections.abc import AsyncIterable, Sequence
@@ -14,7 +13,7 @@ from code_agent._runtime.usage import load_prices, price
 from code_agent._sandbox.machine import Wrap, sandbox_support
 from code_agent._system.loading import loading
 from code_agent.adapter import Adapter, Step
-from code_agent.errors import Advice, ConfigError, Part, Setting, UnsupportedError, unknown
+from code_agent.errors import Advice, ConfigError, Part, Setting, UnsupportedError
 from code_agent.options import OPTIONS, Options
 from code_agent.permissions.calls import BUILT_IN, MCP_RESOURCES, MEMORY, OUTPUT, SHELL, TEAM, WRITERS
 from code_agent.permissions.hooks import TOOL_EVENTS
@@ -60,7 +59,6 @@ def make_plan(
         policy = with_repo_rules(policy)
     if mirror := plan_mirror(options, folders[0]):
         policy = policy.isolated(mirror.root)
-    _check_subagents(options, names)
     for event in TOOL_EVENTS:
         for hook in overrides.hooks.get(event, ()):
             hook.check_matcher(names)
@@ -102,6 +100,7 @@ def make_plan(
         tools=offered(tools, mounted.mounts) if mounted else tools,
         shape=shape,
         repo_path=folders[0],
+        other_names=names,
         stores=private,
         mounts=mounted.mounts if mounted else None,
         mirror=mirror,
@@ -161,14 +160,6 @@ def _own_tools(options: Options) -> list[Tool]:
             raise ConfigError(f'Two tools are called "{tool.name}"; rename yours with @tool(name=...).')
         tools[tool.name] = tool
     return list(tools.values())
-
-
-def _check_subagents(options: Options, custom: list[str]) -> None:
-    known = [*sorted(BUILT_IN), *custom]
-    for name, agent in options.agents.items():
-        for pattern in agent.tools or ():
-            if not fnmatch.filter(known, pattern) and f"{pattern.partition('.')[0]}.*" not in custom:
-                raise unknown("tool", pattern, known, f"agents.{name}.tools")
 
 
 def _folder(path: Path, option: str) -> Path:

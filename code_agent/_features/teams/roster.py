@@ -32,6 +32,11 @@ class Roster:
 
 def with_team(leader: Plan) -> tuple[Plan, Roster]:
     """Raises ConfigError or UnsupportedError. It blocks."""
+    if leader.mounts:
+        raise UnsupportedError(
+            "team works on folders of the host's disk, so it cannot go with this backend; "
+            "leave one of them out."
+        )
     team = leader.options.team if isinstance(leader.options.team, Team) else Team()
     for name in sorted({tool.name for tool in leader.tools}.intersection(TEAM)):
         raise ConfigError(f'A team has a tool called "{name}" too; rename yours with @tool(name=...).')
