@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from pathlib import Path
 
 from code_agent._runtime.isolation import plan_mirror
@@ -136,15 +136,19 @@ def _candidate(adapter: Adapter, merged: Merged, shared: Options, alternatives: 
         credentials = adapter.credentials(options)
     except ConfigError as error:
         raise ConfigError(error, *alternatives) from None
+    candidate = Candidate(adapter, options, merged.overrides, credentials, adapter.provider(options))
     if shared.max_cost_usd:
-        load_prices()
-        others = [each.model for each in shared.agents.values() if each.model != "inherit"]
-        others += adapter.second_models(options)
-        for choice in (options, *(options.model_copy(update={"model": model}) for model in others)):
-            billed = adapter.priced_as(choice)
-            if billed is not None and price(Step(model=billed, input_tokens=1, output_tokens=1)) is None:
-                raise UnsupportedError(f"The price of {choice.model or billed} is unknown", *NO_PRICE)
-    return Candidate(adapter, options, merged.overrides, credentials, adapter.provider(options))
+        require_prices(candidate, [options.model, *adapter.second_models(options)])
+    return candidate
+
+
+def require_prices(candidate: Candidate, models: Iterable[object]) -> None:
+    """For a task with a cost limit, refuse a model whose price is unknown. It blocks."""
+    load_prices()
+    for model in models:
+        billed = candidate.adapter.priced_as(candidate.options.model_copy(update={"model": model}))
+        if billed is not None and price(Step(model=billed, input_tokens=1, output_tokens=1)) is None:
+            raise UnsupportedError(f"The price of {model or billed} is unknown", *NO_PRICE)
 
 
 def _own_tools(options: Options) -> list[Tool]:

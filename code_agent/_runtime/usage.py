@@ -66,8 +66,8 @@ class Budget:
             case None:
                 return None
             case "unpriced":
-                return TaskError("limit", "A task's cost is unknown, so give the batch's budget in tokens.")
-        return TaskError("limit", "The batch reached its budget. Raise it, and run it again.")
+                return TaskError("limit", "A task's cost is unknown, so give the budget in tokens.")
+        return TaskError("limit", "The shared budget is spent. Raise it, and run again.")
 
 
 def excess(
