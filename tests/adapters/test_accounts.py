@@ -9,7 +9,7 @@ from claude_agent_sdk import ClaudeAgentOptions
 from temporalio.exceptions import ApplicationError
 
 from code_agent import ConfigError, UnsupportedError, create_agent, query
-from code_agent._features.teams.roster import with_team
+from code_agent._features.teams.feature import Teams
 from code_agent._runtime.merge import merge
 from code_agent.fleet.ceiling import Ceiling
 from code_agent.fleet.request import TaskRequest, make_request
@@ -67,8 +67,9 @@ def test_a_teammate_with_an_account_of_its_own_gets_no_key_from_env(tmp_path):
     subprocess.run("git init -q; git commit -qm Start --allow-empty", shell=True, cwd=tmp_path, check=True)
     own = {"adapter": "codex", "api_key": SECOND, "base_url": "http://127.0.0.1:1/v1"}
     team = {"adapters": {"own": own, "plain": "codex"}}
-    made = plan("claude", {"repo_path": tmp_path, "team": team, "env": {"OPENAI_API_KEY": FIRST}})
-    _, roster = with_team(made)
+    options = {"repo_path": tmp_path, "team": team, "env": {"OPENAI_API_KEY": FIRST}}
+    features = create_agent("claude").prepare("-", {"tools": {"deny": ["Bash"]}}, options).features
+    [roster] = [each._roster for each in features if isinstance(each, Teams)]
     assert [each.candidates[0].credentials.api_key for each in roster.plans.values()] == [SECOND, FIRST]
 
 

@@ -296,10 +296,10 @@ def test_the_cached_bytes_are_those_of_a_fresh_encoding(changes):
     def translate(turn, before):
         return [{"turn": turn, "after": len(before)}]
 
-    cached, items = encoding.History(translate), []
+    cached, items = encoding.EncodedHistory(translate), []
     for step, (keep, roles) in enumerate(changes):
         items = items[:keep] + [{"role": role, "content": step} for role in roles]
-        assert cached.encoded(items) == encoding.History(translate).encoded(items)
+        assert cached.encoded(items) == encoding.EncodedHistory(translate).encoded(items)
 
 
 @pytest.mark.parametrize("model", WIRES)
