@@ -104,7 +104,7 @@ async def test_the_check_is_confined_like_a_command_and_has_a_timeout(repo, entr
     [
         (["native", "codx"], {}, 'Entrant 2: .*did you mean "codex"'),
         (["native", {"adapter": "native", "tools": {"deny": ["bash"]}}], {}, "Entrant 2"),
-        (["native", {"adapter": "native", "check": "false"}], {}, "give the race a check"),
+        (["native", {"adapter": "native", "check": "false"}], {}, "pass check to the race"),
         ("native", {}, "a list"),
         ([], {}, "a list"),
         (["native"], {"check": " "}, "must be a command"),
@@ -119,7 +119,7 @@ async def test_bad_input_raises_before_any_entrant_starts(repo, scripted_model, 
 
 
 async def test_entrants_must_share_a_folder(repo):
-    with pytest.raises(ConfigError, match="give the race a repo_path"):
+    with pytest.raises(ConfigError, match="pass repo_path to the race"):
         await race([create_agent("native", repo_path=each) for each in (repo, repo.parent)], "Answer.")
 
 
