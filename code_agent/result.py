@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from code_agent._workspace.changes import Changes
-from code_agent._workspace.folder_lock import FolderLock
 from code_agent.errors import CodeAgentError, ConflictError, TaskError
 from code_agent.events import FileChange, Outcome, Todo
 from code_agent.permissions.calls import Cause
 
 if TYPE_CHECKING:
+    from code_agent._workspace.changes import Changes
     from code_agent._workspace.record import ChangeLog
     from code_agent.sessions.catalog import Sessions
 
@@ -87,7 +86,7 @@ class Delivery:
 
     sessions: "Sessions | None"
     applied: bool
-    changes: Changes = field(default_factory=Changes)
+    changes: "Changes"
     log: "ChangeLog | None" = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -159,6 +158,7 @@ class Result:
 
     async def _deliver(self, *, applied: bool) -> None:
         from code_agent._workspace.delivery import Stored, apply, take_back
+        from code_agent._workspace.folder_lock import FolderLock
 
         delivery, restore = self._delivery, self._delivery.changes.restore
         change = Stored(
@@ -183,5 +183,5 @@ class Result:
             if stored and (paths or self.files):
                 await stored.note(change, self.repo_path, paths, "apply" if applied else "undo")
 
-        # In turn, or a task that is running there would report this as its own change.
+        # Under the lock, or a task that is running there would report this as its own change.
         await FolderLock(restore.claimed if restore else [self.repo_path]).do(work)

@@ -8,7 +8,7 @@ from typing import Any
 
 from code_agent.adapter import Adapter
 from code_agent.adapter.registry import adapter_class
-from code_agent.errors import ConfigError
+from code_agent.errors import ConfigError, Setting
 from code_agent.options.file import FORMATS, read_config
 
 Choice = Adapter | str | os.PathLike[str] | Mapping[str, Any]
@@ -31,7 +31,9 @@ def reading(path: Path) -> Iterator[Any]:
             raise ConfigError('It must hold a mapping, such as {"adapter": "codex"}, or a list of them.')
         yield content
     except ConfigError as error:
-        raise ConfigError(f"{error} (Using the config file {path}.)") from None
+        # A config file names options as Python does, so they must not be shown as flags.
+        parts = (str(part) if isinstance(part, Setting) else part for part in error.parts)
+        raise ConfigError(*parts, f" (Using the config file {path}.)") from None
 
 
 def adapter_from(choice: object) -> Adapter:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from code_agent._workspace.changes import Changes
 from code_agent._workspace.disk import display
 from code_agent._workspace.patch import describe
 from code_agent.errors import CodeAgentError, TaskError
@@ -45,7 +46,9 @@ class FleetResult(Result):
             raise CodeAgentError(f"The folder {repo_path} does not exist.")
 
         async def deliver(patch: bytes, applied: bool) -> None:
-            step = replace(self, repo_path=folder, patch=patch, _delivery=Delivery(None, not applied))
+            step = replace(
+                self, repo_path=folder, patch=patch, _delivery=Delivery(None, not applied, Changes())
+            )
             await step._deliver(applied=applied)
 
         async with AsyncExitStack() as back:
@@ -84,5 +87,5 @@ def result_of(task_id: str, state: "LogState", output: object) -> FleetResult:
         attempts=state.workers,
         _steps=state.patches if ending.patch is None else [patch],
         _isolated=True,
-        _delivery=Delivery(None, applied=False),
+        _delivery=Delivery(None, False, Changes()),
     )

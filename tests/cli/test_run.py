@@ -109,7 +109,7 @@ def test_a_locale_that_is_not_utf8_gets_escapes(cli, scripted_model):
         ([" "], "The prompt is empty"),
         (["-"], "not UTF-8"),
         (["x", "--adapter", "codx"], 'did you mean "codex"?'),
-        (["x", "--mode", "strikt"], 'Unknown mode "strikt"; did you mean "strict"?'),
+        (["x", "--mode", "strikt"], 'Unknown --mode "strikt"; did you mean "strict"?'),
         (["x", "--repo", "gone"], "gone (--repo) does not exist"),
         (["x", "--repo", ""], "--repo: it is empty"),
         (["x", "--add-dir", "app.py"], "app.py (--add-dir) is not a readable folder"),
