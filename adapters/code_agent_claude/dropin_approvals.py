@@ -22,7 +22,7 @@ from code_agent.errors import UnsupportedError
 from code_agent.options import Mode
 from code_agent.permissions import shell
 from code_agent.permissions.calls import ESCALATE, MCP_RESOURCES, SHELL, WRITERS, Allow, ApprovalRequest, Deny
-from code_agent.permissions.hooks import TOOL_EVENTS, Hook, parse_hooks
+from code_agent.permissions.hooks import TOOL_EVENTS, Answer, Hook, parse_hooks
 from code_agent.task import Task
 
 MODES: dict[str, Mode] = {
@@ -92,6 +92,8 @@ class Approvals:
         self.task: Task | None = None
         self.halted = False
         """Whether a hook has ended the task."""
+        self.refusal: str | None = None
+        """The reason, if a hook has refused the prompt."""
         # Claude Code approves by a wildcard only within one named server.
         self._names = [rule for rule in rules if re.fullmatch(r"[\w-]+(\.[^(]+)?", rule)]
         self._asks = not own_mode and self.mode != "bypassPermissions"
@@ -145,10 +147,12 @@ class Approvals:
         if (subject := payload.get("tool_name") or payload.get("trigger")) and not hook.matches(subject):
             return {}
         answer = await hook(payload, call_id)
-        stops = False in (answer.get("continue"), answer.get("continue_"))
-        if stops and payload["hook_event_name"] in TOOL_EVENTS:
+        event, parsed = payload["hook_event_name"], Answer.of(answer)
+        if parsed.ends_task and event in TOOL_EVENTS:
             self.halted = True
             self._interrupt()
+        if event == "UserPromptSubmit" and (parsed.ends_task or parsed.refuses):
+            self.refusal = parsed.reason
         said = (answer.get("hookSpecificOutput") or {}).get("permissionDecision")
         if call_id and said in ("allow", "ask") and self._hooks_said.get(call_id) != "ask":
             self._hooks_said[call_id] = said

@@ -127,7 +127,10 @@ class MessageTranslator:
         self._earlier += steps
         self.cost = None if cost is None or self.cost is None else self.cost + cost
         halted, self._approvals.halted = self._approvals.halted and not result.error, False
-        message = self._result(*(("success", "hook_stopped") if halted else _ending(result)))
+        refusal, self._approvals.refusal = self._approvals.refusal, None
+        # The core cancels a task whose prompt is refused. The SDK calls that a success.
+        refused = refusal is not None and result.status == "cancelled"
+        message = self._result(*(("success", "hook_stopped") if halted or refused else _ending(result)))
         message.duration_ms = round(result.duration_s * 1000)
         message.num_turns = 1 + sum(call.parent_call_id is None for call in result.tool_calls)
         message.usage = _usage(steps)
@@ -140,6 +143,8 @@ class MessageTranslator:
             if output is not None:
                 message.structured_output = output
                 message.result = json.dumps(output, separators=(",", ":"), ensure_ascii=False, default=str)
+        elif refused:
+            message.result = refusal
         elif halted:
             message.stop_reason, message.result = "tool_use", ""
         elif result.error and result.error.code in _API_ERRORS:

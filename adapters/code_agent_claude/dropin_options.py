@@ -14,6 +14,7 @@ from code_agent.agent import Agent
 from code_agent.create import create_agent
 from code_agent.errors import ConfigError, UnsupportedError
 from code_agent.options.file import read_bytes
+from code_agent.permissions.hooks import TOOL_EVENTS, TURN_EVENTS
 from code_agent.tools.tool import Tool
 from code_agent_claude.adapter import ALIASES, ClaudeCodeAgent, account_variables, other_service
 from code_agent_claude.dropin_approvals import MODES, Approvals, our_rule
@@ -99,11 +100,14 @@ def translate(
     }
     if outside := {name: server for name, server in servers.items() if server.get("type") != "sdk"}:
         mapped["mcp"] = {"mcpServers": outside}
-    section: dict[str, Any] = {"hooks": hooks} if (hooks := approvals.hooks()) else {}
+    section: dict[str, Any] = {}
     if on_claude:
+        # Claude Code's own section takes more events than `hooks`, and gives fuller payloads.
+        section["hooks"] = approvals.hooks() or None
         section |= {name: getattr(options, name) for name in (*_CLAUDE_ONLY, *_REASONING)}
     else:
         _refuse_claudes_own(options, run_options)
+        mapped["hooks"] = approvals.hooks()
         mapped["reasoning"] = None if {"reasoning", "profile"} & {*run_options} else _reasoning(options)
     section = {name: value for name, value in section.items() if value is not None and value != []}
     mapped["vendor"] = {each.capabilities.vendor: section for each in agent.adapters}
@@ -229,6 +233,10 @@ def _environment(env: Mapping[str, str], on_claude: bool) -> dict[str, Any]:
 def _refuse_claudes_own(options: ClaudeAgentOptions, run_options: Mapping[str, Any]) -> None:
     for name in (name for name in _CLAUDE_ONLY if getattr(options, name)):
         raise _lost(name, 'it needs adapter="claude"')
+    portable = TOOL_EVENTS + TURN_EVENTS
+    for event in options.hooks or ():
+        if event not in portable:
+            raise _lost(f'hooks["{event}"]', f"use one of {', '.join(portable)}")
     models = {f'agents["{name}"].model': each.model for name, each in (options.agents or {}).items()}
     for name, model in {"model": run_options.get("model") or options.model, **models}.items():
         if model in ALIASES:

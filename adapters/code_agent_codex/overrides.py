@@ -18,7 +18,7 @@ _REFUSED = {
         *("approval", "sandbox", "permissions", "default_permissions", "shell_environment_policy"),
         *("features.guardian", "features.exec_permission_approvals", "auto_review"),
     ),
-    "use vendor.openai.hooks": ("hooks", "bypass_hook_trust", "features.codex_hooks"),
+    "use the hooks option": ("hooks", "bypass_hook_trust", "features.codex_hooks"),
     "use trust_repo": ("projects",),
     "use the model, base_url and api_key options": (
         *("model_provider", "model_catalog_json", "oss_provider", "openai_base_url", "chatgpt_base_url"),

@@ -16,7 +16,7 @@ import claude_agent_sdk as sdk
 import pytest
 from claude_agent_sdk import AgentDefinition, ClaudeAgentOptions, HookMatcher
 
-from code_agent import ConfigError, UnsupportedError, query
+from code_agent import UnsupportedError, query
 from code_agent.testing import call, drop, fail, say, shell, stall, think, write
 from code_agent.testing.conformance.rigging import children, running, until
 
@@ -433,8 +433,51 @@ async def test_claudes_own_options_hold_on_claude_only(scripted_model, repo):
     (request,) = scripted_model.ledger
     assert (stops, request.body["output_config"]["effort"]) == (["Stop"], "max")
     assert request.api_key == "sk-from-the-options"
-    with pytest.raises(ConfigError, match="Stop"):
-        await collect(repo, "codex", hooks=hooks)
+    with pytest.raises(UnsupportedError, match="Notification"):
+        await collect(repo, "codex", hooks={"Notification": hooks["Stop"]})
+
+
+@pytest.mark.parametrize("adapter", [*ADAPTERS, ["claude", "codex"]], ids=str)
+async def test_each_hook_runs_once_on_every_adapter(adapter, scripted_model, repo):
+    heard = []
+
+    async def hook(data, call_id, context):
+        heard.append(event := data["hook_event_name"])
+        if event == "UserPromptSubmit":
+            return {"hookSpecificOutput": {"hookEventName": event, "additionalContext": "It is Tuesday."}}
+        if event == "Stop" and not data["stop_hook_active"]:
+            return {"decision": "block", "reason": "Run the tests."}
+        return {}
+
+    events = ["UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop"]
+    hooks = {event: [HookMatcher(hooks=[hook])] for event in (*events, "PreCompact")}
+    scripted_model.script(shell("ls"), say("Done."), say("They pass."))
+    last = (await collect(repo, adapter, hooks=hooks))[-1]
+    assert (heard, last.result) == ([*events, "Stop"], "They pass.")
+    assert "It is Tuesday." in scripted_model.ledger[0].text
+    assert "Run the tests." in scripted_model.ledger[-1].text
+
+
+async def test_a_hook_hears_of_compaction_on_another_adapter(scripted_model, repo):
+    heard = []
+
+    async def hook(data, call_id, context):
+        heard.append(data["trigger"])
+        return {}
+
+    steps = [*[[say("word " * 500), shell("true")]] * 3, fail(400, code="context_overflow")]
+    scripted_model.script(*steps, say("<summary>So far.</summary>"), say("Done."))
+    hooks = {"PreCompact": [HookMatcher("auto", [hook]), HookMatcher("manual", [hook])]}
+    assert ((await collect(repo, "native", hooks=hooks))[-1].result, heard) == ("Done.", ["auto"])
+
+
+@pytest.mark.parametrize("adapter", ["claude", "native"])
+async def test_a_refused_prompt_is_no_error(adapter, scripted_model, repo):
+    async def refuse(data, call_id, context):
+        return {"decision": "block", "reason": "Not today."}
+
+    last = (await collect(repo, adapter, hooks={"UserPromptSubmit": [HookMatcher(hooks=[refuse])]}))[-1]
+    assert (len(scripted_model.ledger), last.subtype, last.is_error) == (0, "success", False)
 
 
 def test_without_the_extra_it_names_the_install_command():
