@@ -120,7 +120,8 @@ class RunOptions(FleetOptions, total=False):
 
     hooks: Hooks | None
     """Your functions for the events `PreToolUse`, `PostToolUse`, `UserPromptSubmit`, `Stop` and
-    `PreCompact`. For example, `{"PreToolUse": [{"matcher": "Write|Edit", "hooks": [function]}]}`.
+    `PreCompact`. For example, `{"PreToolUse": [{"matcher": "Write|Edit", "hooks": [function]}]}`. See
+    docs/hooks.md.
 
     Adapters: all.
     """

@@ -269,12 +269,13 @@ class Options(Section):
     hooks: Any = Option(
         accepts="Hooks",
         merge="combine",
+        chain="may differ",
         fleet_reason="a hook is a function of this process; give it to the worker",
         python_only=True,
     ).field()
     """Your functions for the events `PreToolUse`, `PostToolUse`, `UserPromptSubmit`, `Stop` and `PreCompact`.
 
-    For example, `{"PreToolUse": [{"matcher": "Write|Edit", "hooks": [function]}]}`.
+    For example, `{"PreToolUse": [{"matcher": "Write|Edit", "hooks": [function]}]}`. See docs/hooks.md.
     """
 
     on_approval: Callable[..., Any] | None = Option(
