@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from code_agent._mcp.allowing import Allowed
 from code_agent._system.loading import load
+from code_agent._system.loops import shielded
 from code_agent.errors import TaskError
 from code_agent.options.mcp import Server
 from code_agent.tools.tool import Tool
@@ -138,7 +139,8 @@ async def _close(links: Iterable["Link"]) -> None:
     interrupted = None
     while owners := {owner for owner in owners if not owner.done()}:
         try:
-            await asyncio.wait(owners)
+            with shielded():
+                await asyncio.wait(owners)
         except asyncio.CancelledError as error:
             interrupted = error
     if interrupted:

@@ -93,6 +93,8 @@ class _Open:
     call: Call
     effects: Effects | None = None
     """Set once the gate has let it through."""
+    context: str = ""
+    """What `PreToolUse` hooks want the model to know."""
 
 
 class Calls:
@@ -182,7 +184,7 @@ class Calls:
         try:
             with workspace.inside():
                 permit = await self._gate.admit(call, workspace, read_only=read_only)
-            entry.call = permit.call
+            entry.call, entry.context = permit.call, permit.context
             why = f"approved, since {', and '.join(permit.asked)}" if permit.asked else "no approval needed"
             task.log.debug("Call %s is allowed in %s mode: %s.", call.id, workspace.policy.mode, why)
             writes = call.kind in ("edit", "execute") or (call.kind == "other" and not read_only)
@@ -227,7 +229,7 @@ class Calls:
             raise error
         task.notify(Finalizing(done=False))
         self._end(entry, output)
-        notes, self._untold = self._untold, []
+        notes, self._untold = [*self._untold, entry.context], []
         if effects := entry.effects:
             call = entry.call
             # An adapter that runs commands itself cannot say when one in the background ends.
@@ -237,7 +239,7 @@ class Calls:
             try:
                 with effects.workspace.inside():
                     notes.append(
-                        await self._gate.after(call, effects.workspace, task.plan.conceal(output.text))
+                        await self._gate.after(call, self._workspace(), task.plan.conceal(output.text))
                     )
             except TaskError as error:
                 task.stop(error)

@@ -44,6 +44,8 @@ class Permit:
     reach: Reach
     asked: tuple[str, ...] = ()
     """Why it needed approval, if it did."""
+    context: str = ""
+    """What hooks want the model to know."""
 
 
 class Gate:
@@ -122,7 +124,7 @@ class Gate:
     async def _admit(self, call: Call, workspace: Workspace, read_only: bool) -> Permit:
         answered: set[str] = set()
         while True:
-            call, extra = await self._before(call, workspace)
+            call, extra, context = await self._before(call, workspace)
             if guard := self._overrides.guard:
                 async with asyncio.timeout(self._options.approval_timeout):
                     call = self._obey(
@@ -135,7 +137,7 @@ class Gate:
             questions = [each for each in (*extra, *verdict.questions) if each.reason not in answered]
             approved = await self._approve(call, workspace, questions) if questions else call
             if approved.input == call.input:
-                return Permit(call, verdict.reach, (*answered, *(each.reason for each in questions)))
+                return Permit(call, verdict.reach, (*answered, *(each.reason for each in questions)), context)
             answered |= {each.reason for each in questions}
             call = approved
 
@@ -165,8 +167,8 @@ class Gate:
         }
         return await ask_hook(hook, event, workspace, fields | more, self._asker)
 
-    async def _before(self, call: Call, workspace: Workspace) -> tuple[Call, list[Question]]:
-        questions = []
+    async def _before(self, call: Call, workspace: Workspace) -> tuple[Call, list[Question], str]:
+        questions, context = [], []
         for hook in self._overrides.hooks.get("PreToolUse", ()):
             if not hook.matches(call.name, call.vendor_name):
                 continue
@@ -185,7 +187,8 @@ class Gate:
                     Question(Cause("hook"), f"a hook asks{answer.reason and ': ' + answer.reason}", call.name)
                 )
             call = self._obey(call, workspace, Allow(input=answer.input))
-        return call, questions
+            context.append(answer.context)
+        return call, questions, "\n".join(filter(None, context))
 
     async def _approve(self, call: Call, workspace: Workspace, questions: list[Question]) -> Call:
         approver, asks = self._options.on_approval, self._overrides.asks

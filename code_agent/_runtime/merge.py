@@ -52,6 +52,9 @@ def merge(adapter: Adapter, levels: Sequence[Options]) -> Merged:
         hooks = (
             parse_hooks(given.pop("hooks"), "hooks", TOOL_EVENTS + TURN_EVENTS) if "hooks" in given else {}
         )
+        for event in ("UserPromptSubmit", "Stop"):
+            if not all(hook.matches("") for hook in hooks.get(event, ())):
+                raise ConfigError(f"A {event} hook has nothing to match; leave its matcher out.")
         turn_hooks = _added(turn_hooks, {event: hooks.pop(event) for event in TURN_EVENTS if event in hooks})
         if sections:
             given["vendor"] = _with_earlier_hooks(sections, values.get("vendor", {}))

@@ -72,7 +72,15 @@ class Run:
         self._home: Workspace = workspace_for(state, change_log(sessions.store))
         self.workspace: Workspace = self._home
         self._gate: Gate = Gate(state, self.said, parent._gate if parent else None)
-        self.turns = TurnLoop(state, self._home, resources, self._features, self._new_calls, earlier.text)
+        self.turns = TurnLoop(
+            state,
+            self._home,
+            lambda: self.workspace,
+            resources,
+            self._features,
+            self._new_calls,
+            earlier.text,
+        )
         self._tool_state = resources.tool_state(recorder.session_id)
         self._exits = AsyncExitStack()
         self._check: asyncio.Task[Check] | None = None
@@ -116,8 +124,7 @@ class Run:
         tools = {name: tool for name, tool in self.tools.items() if offers(tool)}
         self.state.notify(Delegated(call_id))
         calls = self._new_calls(Replies(self.state, call_id), tools)
-        moved = self.workspace.root if self.workspace.outer else None
-        await self.turns.run_aside(calls, prompt, tools, instructions, model, moved)
+        await self.turns.run_aside(calls, prompt, tools, instructions, model)
         return calls.replies.text
 
     async def copy_workspace(self, mirror: Mirror) -> Workspace:

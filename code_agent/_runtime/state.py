@@ -88,10 +88,11 @@ class TaskState:
             self.fail(error)
         return None
 
-    def beside(self, work: Coroutine[Any, Any, None]) -> None:
+    def beside(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start work that nothing waits for but the clean-up."""
         self._side_work.add(task := asyncio.create_task(work))
         task.add_done_callback(self._side_work.discard)
+        return task
 
     async def side_work_ended(self) -> None:
         await self.attempt(asyncio.gather(*self._side_work))

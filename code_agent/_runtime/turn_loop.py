@@ -19,7 +19,7 @@ from code_agent._runtime.resources import Resources, open_spare
 from code_agent._runtime.setups import Setups
 from code_agent._runtime.state import TaskState
 from code_agent._runtime.workspace import Workspace
-from code_agent.adapter import JournalLost
+from code_agent.adapter import JournalLost, Setup
 from code_agent.errors import CodeAgentError, ConfigError, TaskError, UnsupportedError
 from code_agent.events import StatusEvent
 from code_agent.prompts import Parts, carry_on
@@ -38,12 +38,15 @@ class TurnLoop:
         self,
         task: TaskState,
         workspace: Workspace,
+        present: Callable[[], Workspace],
         resources: Resources,
         features: Sequence[Feature],
         new_calls: Callable[[Replies, Mapping[str, Tool]], Calls],
         earlier_text: str = "",
     ) -> None:
-        self._task, self._workspace, self._resources = task, workspace, resources
+        """`present` gives `workspace`, or the copy that the task has moved into."""
+        self._task, self._resources = task, resources
+        self._workspace, self._present = workspace, present
         self._features, self._new_calls, self._earlier_text = features, new_calls, earlier_text
         self._candidates = iter(task.plan.candidates)
         self.candidate = next(self._candidates)
@@ -51,13 +54,15 @@ class TurnLoop:
         self.setups: Setups | None = None
         self.prompted = False
         """Whether the session has a prompt of this task's."""
-        self._hooks = TurnHooks(task, workspace)
+        self._hooks = TurnHooks(task, present)
         self._connection: ManagedConnection | None = None
         self._open: set[ManagedConnection] = set()
         """That one, and those of sub-agents."""
         self._calls: Calls | None = None
         self._preface = ""
         """What the connection must be told before its next prompt."""
+        self._added: list[str] = []
+        """What hooks have added to the prompts that are not sent yet."""
         self._pooled = False
         """Whether the connection was opened ahead of this task."""
         self._sent: list[str] = []
@@ -103,14 +108,12 @@ class TurnLoop:
         tools: Mapping[str, Tool],
         instructions: str,
         model: str | None,
-        folder: Path | None,
     ) -> None:
         """One turn on a further connection, which is set up like the task's own but for what is given."""
         assert self._connection
         parent, dirs = self._connection.setup, self._connection.dirs
         setup = replace(
-            parent,
-            workspace=folder or parent.workspace,
+            self._placed(parent),
             model=model or parent.model,
             instructions="\n\n".join(filter(None, [parent.instructions, instructions])),
             tools=tools,
@@ -136,7 +139,7 @@ class TurnLoop:
             added = await self._hooks.prompt_submitted([text])
             if added is not None and not await self.steer(text, added):
                 self._sent.append(text)
-                self._preface = "\n\n".join(filter(None, [self._preface, added]))
+                self._added.append(added)
 
     async def steer(self, text: str, added: str = "") -> bool:
         connection, calls = self._connection, self._calls
@@ -148,6 +151,7 @@ class TurnLoop:
         return True
 
     def abort(self) -> None:
+        self._hooks.abort()
         for connection in self._open:
             connection.abort()
 
@@ -191,7 +195,7 @@ class TurnLoop:
         if parts:
             if (added := await self._hooks.prompt_submitted(parts)) is None:
                 return
-            self._preface = "\n\n".join(filter(None, [self._preface, added]))
+            self._added.append(added)
             if self.output:
                 self.output.forget()
         urged = False
@@ -208,7 +212,8 @@ class TurnLoop:
                 ):
                     reminder, urged = reason, True
             async with self._sending:
-                parts, self._sent = [*self._sent] or [*filter(None, [reminder])], []
+                # After a reminder, `_turn` adds what was sent, so that the session has it as the user's.
+                parts, self._sent = ([reminder], self._sent) if reminder else ([*self._sent], [])
                 if not parts:
                     self._listening = not last
                     return
@@ -219,7 +224,7 @@ class TurnLoop:
         journal = await self._stored_journal() if self._connection is None else None
         task.recorder.user(parts)
         asked, self.prompted = len(history), True
-        added, self._preface = self._preface, ""
+        added: list[str] = []
         while True:
             if error := task.limits.reached():
                 raise error
@@ -228,7 +233,8 @@ class TurnLoop:
                 if self._sent:  # while the task was queued, connecting or between turns
                     task.recorder.user(self._sent)
                     parts, self._sent, asked = [*parts, *self._sent], [], asked + 1
-                preface, self._preface = "\n\n".join(filter(None, [self._preface, added])), ""
+                added, self._added = added + self._added, []
+                preface, self._preface = "\n\n".join(filter(None, [self._preface, *added])), ""
                 assert self._calls
                 self._calls.replies.begin_turn()
                 if self._workspace.reporter:
@@ -288,7 +294,7 @@ class TurnLoop:
             assert workspace.dirs
             task.meter.ready()  # the prices load while this process waits for the vendor
             await workspace.before_connecting()
-            setup = describe(workspace.dirs, workspace.dirs.private())
+            setup = self._placed(describe(workspace.dirs, workspace.dirs.private()))
             if journal and setup.journal:
                 await asyncio.to_thread(_copy, journal, setup.journal)
                 setup, remembers = replace(setup, resume=True), True
@@ -300,10 +306,14 @@ class TurnLoop:
         told = [await feature.preface(connection) for feature in self._features]
         if past:
             told.append(untold(past) if remembers else await asyncio.to_thread(handoff, past))
-        self._preface = "\n\n".join(filter(None, [*told, self._preface]))
+        self._preface = "\n\n".join(filter(None, told))
         await connection.opened()
         task.stream.push(StatusEvent(phase="running"))
         return connection
+
+    def _placed(self, setup: Setup) -> Setup:
+        """A connection that opens after the task has moved starts in its present folder."""
+        return setup if self._workspace.mounts else replace(setup, workspace=self._present().root)
 
     async def _drop(self, *, after_tools: bool = False) -> None:
         connection, calls = self._connection, self._calls

@@ -154,6 +154,9 @@ class Workspace(ABC):
         await task.attempt(self.exits.aclose())
         await task.side_work_ended()
         await task.attempt(self.close_sandbox())
+        if self.outer and self.reporter:  # whoever wanted this copy's change has taken it
+            await self.reporter.discard()
+            return Changes()
         changes = await task.attempt(self.reporter.close(task.fail)) if self.reporter else Changes()
         return await self._for_the_user(changes or Changes(known=False))
 

@@ -12,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
+from code_agent._system.loops import shielded
 from code_agent._workspace.lock_files import LockFiles
 from code_agent.errors import ConfigError
 
@@ -78,7 +79,8 @@ class FolderLock:
             self.release()
             raise
         working.add_done_callback(lambda _: self.release())
-        return await asyncio.shield(working)
+        with shielded():
+            return await asyncio.shield(working)
 
     @contextmanager
     def inside(self) -> Iterator[None]:

@@ -120,6 +120,12 @@ class Reporter:
             await asyncio.gather(self._baseline, return_exceptions=True)
             await self._tracker.aclose()
 
+    async def discard(self) -> None:
+        """Close it without a last look."""
+        await asyncio.gather(*self._steps, return_exceptions=True)
+        self._written = False
+        await self.close(lambda _: None)
+
     async def _take_baseline(self) -> None:
         await self._wanted.wait()
         await self._tracker.start()

@@ -30,6 +30,7 @@ class Hook:
     timeout: float = 60
     travels: bool = False
     """Whether it was written for another adapter, whose name for a tool must match too."""
+    blocks_on_failure: bool = False
 
     def matches(self, *names: str) -> bool:
         """As in Claude Code: a list of names matches exactly, and any other pattern anywhere in a name."""
@@ -80,7 +81,12 @@ class Hook:
                 break
             except TypeError:
                 arguments.pop()
-        answer = await invoke(self.function, *arguments, timeout=self.timeout)
+        try:
+            answer = await invoke(self.function, *arguments, timeout=self.timeout)
+        except Exception as error:
+            if not self.blocks_on_failure:
+                raise
+            answer = Deny(f"A hook failed with {type(error).__name__}.")
         # An approver's or a guard's way of saying no must not pass for silence.
         if answer is False or isinstance(answer, Deny) or getattr(answer, "behavior", None) == "deny":
             return {"decision": "block", "reason": getattr(answer, "reason", getattr(answer, "message", ""))}
@@ -151,7 +157,13 @@ def parse_hooks(table: object, where: str, events: Collection[str] = TOOL_EVENTS
                 re.compile("" if matcher in (None, "*") else str(matcher))
             except re.error as error:
                 raise ConfigError(f"The matcher {matcher!r} in {where} is not valid: {error}.") from error
+            timeout, on_failure = fields.get("timeout") or 60, fields.get("on_failure") or "continue"
+            if type(timeout) not in (int, float) or not timeout > 0:
+                raise ConfigError(f"The timeout {timeout!r} in {where} must be a number of seconds.")
+            if on_failure not in ("continue", "block"):
+                raise unknown("on_failure", str(on_failure), ("continue", "block"), where)
             hooks.setdefault(event, []).extend(
-                Hook(function, matcher, fields.get("timeout") or 60) for function in functions
+                Hook(function, matcher, timeout, blocks_on_failure=on_failure == "block")
+                for function in functions
             )
     return hooks

@@ -99,7 +99,7 @@ def _plan(leader: Plan, adapter: Adapter | None, name: str) -> Plan:
     if merge(adapter, [adapter.defaults]).overrides.asks == "deny":
         checks = replace(checks, asks="deny")
     merged = replace(leader.merged, options=plan.options, overrides=checks)
-    return replace(plan, merged=merged, can_write=True)
+    return replace(plan, merged=merged, can_write=True, inherits=leader.inherits)
 
 
 def _levels(leader: Plan, adapter: Adapter, shared: Mapping[str, Any]) -> list[Options]:

@@ -5,7 +5,7 @@ import random
 import anyio
 import pytest
 
-from code_agent.testing import shell
+from code_agent.testing import say, shell, write
 from code_agent.testing.conformance.rigging import Rig, running, until
 
 
@@ -35,3 +35,12 @@ class TestScopes:
             group.cancel_scope.cancel()
         assert running(seconds) == []
         assert await rig.agent.sessions.undo(repo_path=rig.repo) == ["made"]
+
+    async def test_a_change_is_applied_whole_or_not_at_all_when_the_scope_exits(self, rig: Rig) -> None:
+        rig.model.script(write("made", "1\n"), say("Done."))
+        result = await rig.agent.prompt("Go.", isolation="worktree")
+        with anyio.move_on_after(0.003):
+            await result.apply()
+        then = result.applied, (rig.repo / "made").exists()
+        await anyio.sleep(0.2)
+        assert then == (result.applied, result.applied)

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 
 import pytest
 
@@ -217,3 +218,19 @@ async def test_an_edit_in_a_file_that_repeats_itself_lands_where_it_was_meant_or
     result = await rig.run([START, WAIT, write("twins", mine), APPLY], team=True)
     assert (rig.repo / "twins").read_text() == (merged or mine)
     assert last(result, "TeamApply").output.startswith("Applied" if merged else "Conflict: twins")
+
+
+async def test_a_worktree_that_is_gone_can_be_discarded(rig):
+    folders = []
+
+    def before(given):
+        assert given["cwd"] != str(rig.repo)
+        shutil.rmtree(given["cwd"])
+
+    hooks = {
+        "PreToolUse": [{"matcher": "ExitWorktree", "hooks": [before]}],
+        "PostToolUse": [{"matcher": "ExitWorktree", "hooks": [lambda given: folders.append(given["cwd"])]}],
+    }
+    steps = [ENTER, write("b", "b\n"), call("ExitWorktree", action="discard"), write("c", "c\n")]
+    result = await rig.run(*steps, team=True, hooks=hooks)
+    assert ([file.path for file in result.files], folders) == (["c"], [str(rig.repo)])
