@@ -19,7 +19,7 @@ from mcp.types import (
 
 from code_agent.adapter import TOOL_EVENTS, Hook, Host, Image, Setup, TaskError, ToolOutput
 from code_agent_claude.call_queue import CallQueue, canonical
-from code_agent_claude.journal import Journal, tool_result
+from code_agent_claude.journal import ClaudeJournal, tool_result
 from code_agent_claude.launch import FOREVER, SERVER
 
 Json = Mapping[str, Any]
@@ -35,7 +35,12 @@ class ToolCallbacks:
     """The hooks, permission callback and in-process MCP server of one connection."""
 
     def __init__(
-        self, setup: Setup, host: Host, queue: CallQueue, journal: Journal, fail: Callable[[Exception], None]
+        self,
+        setup: Setup,
+        host: Host,
+        queue: CallQueue,
+        journal: ClaudeJournal,
+        fail: Callable[[Exception], None],
     ) -> None:
         self._setup, self._host, self._queue, self._journal, self._fail = setup, host, queue, journal, fail
         self._handed_over: set[str] = set()

@@ -15,7 +15,7 @@ from code_agent.adapter import Host, Image, JournalLost, Setup, TaskError
 from code_agent.adapter.support import LONGEST_PAUSE, Versions, model_fault, processes
 from code_agent_claude.call_queue import CallQueue
 from code_agent_claude.callbacks import ToolCallbacks, block
-from code_agent_claude.journal import Journal
+from code_agent_claude.journal import ClaudeJournal
 from code_agent_claude.launch import environment, home_folder, prepare
 from code_agent_claude.login import LOGIN
 from code_agent_claude.process import Process
@@ -48,7 +48,7 @@ class ClaudeConnection:
 
     def __init__(self, program: Path, setup: Setup, host: Host) -> None:
         self._program, self._setup = program, setup
-        self._journal = journal = Journal(setup.journal, home_folder(setup), setup.credentials)
+        self._journal = journal = ClaudeJournal(setup.journal, home_folder(setup), setup.credentials)
         queue = CallQueue(host)
         self._stream = Stream(host, queue, journal)
         self._callbacks = ToolCallbacks(setup, host, queue, journal, self._fail)

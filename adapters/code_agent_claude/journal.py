@@ -16,7 +16,7 @@ PROJECT = "conversation"
 """The transcript's folder in Claude Code's home, whatever the workspace."""
 
 
-class Journal:
+class ClaudeJournal:
     """Copies the transcript to `Setup.journal` and back. `save` and `restore` block.
 
     Claude Code writes some time after it acts, and is killed at once on a cancel. So the messages of an

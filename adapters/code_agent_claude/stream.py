@@ -11,7 +11,7 @@ from typing import Any
 from code_agent.adapter import Host, ReasoningEvent, StatusEvent, Step, TaskError, TokenEvent
 from code_agent.adapter.support import MAX_RETRIES, model_fault, parse_arguments
 from code_agent_claude.call_queue import CallQueue, canonical
-from code_agent_claude.journal import Journal
+from code_agent_claude.journal import ClaudeJournal
 
 Json = Mapping[str, Any]
 
@@ -50,7 +50,7 @@ class _Reply:
 class Stream:
     """Follows one conversation's replies."""
 
-    def __init__(self, host: Host, queue: CallQueue, journal: Journal) -> None:
+    def __init__(self, host: Host, queue: CallQueue, journal: ClaudeJournal) -> None:
         self._host, self._queue, self._journal = host, queue, journal
         self._reply = _Reply()
         self._counted: Counter[str] = Counter()

@@ -14,7 +14,7 @@ _KEPT_PROMPTS = 80_000
 _HANDOVER = "The conversation so far was compacted. Continue from this summary of it:\n"
 
 
-class Journal:
+class CodexJournal:
     """Appends as items arrive, so the file is whole however the task ends."""
 
     def __init__(self, folder: Path, conceal: Callable[[bytes], bytes]) -> None:

@@ -12,7 +12,7 @@ from code_agent.adapter import Host, Image, JournalLost, Setup, TaskError
 from code_agent_codex import dynamic_tools, settings
 from code_agent_codex.call_queue import CallQueue
 from code_agent_codex.failures import fault, long_wait
-from code_agent_codex.journal import NOTED, Journal
+from code_agent_codex.journal import NOTED, CodexJournal
 from code_agent_codex.server import LONG_WAIT, Server
 from code_agent_codex.settings import Json
 from code_agent_codex.stream import Stream
@@ -45,7 +45,7 @@ class Thread:
         self._host = host
         self._id = ""
         self._url = ""
-        self._journal = Journal(setup.journal, setup.credentials.conceal) if setup.journal else None
+        self._journal = CodexJournal(setup.journal, setup.credentials.conceal) if setup.journal else None
         self._prompted = False
         self._reader: asyncio.Task[Any] | None = None
         self._queue: deque[Json | _Hook | BaseException] = deque()

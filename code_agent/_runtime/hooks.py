@@ -11,11 +11,9 @@ from code_agent._runtime.workspace import Workspace
 from code_agent.errors import TaskError
 from code_agent.permissions.hooks import Answer, Hook
 from code_agent.prompts import Parts
+from code_agent.sessions.records import URGING
 
 log = logging.getLogger("code_agent")
-
-URGING = "A Stop hook asks you to go on:\n"
-"""Starts a `user` message that a hook wrote."""
 
 
 async def ask_hook(

@@ -18,7 +18,7 @@ MAX_WAITING_LINES = 10_000
 _FORMAT = logging.Formatter("%(asctime)s %(name)s %(message)s")
 
 
-class TaskLog:
+class DebugLog:
     """Everything passes through `conceal`, so no model key is shown."""
 
     def __init__(self, task_id: str, options: Options, conceal: Callable[[str], str]) -> None:

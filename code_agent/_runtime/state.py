@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from code_agent._runtime.event_log import EventStream
 from code_agent._runtime.limits import Limits
-from code_agent._runtime.logs import TaskLog
+from code_agent._runtime.logs import DebugLog
 from code_agent._runtime.notices import Notice
 from code_agent._runtime.plan import Plan
 from code_agent._runtime.usage import Budget, Meter
@@ -44,7 +44,7 @@ class TaskState:
             parent=parent.limits if parent else None,
             resumable=plan.repo_id is None,
         )
-        self.log = TaskLog(task_id, plan.options, plan.conceal)
+        self.log = DebugLog(task_id, plan.options, plan.conceal)
         self.tool_calls: list[ToolCall] = []
         self.denials: list[Denial] = []
         self.ended = threading.Event()

@@ -11,7 +11,7 @@ from code_agent._runtime.calls import Calls
 from code_agent._runtime.commands import TempDirs
 from code_agent._runtime.connection import ManagedConnection
 from code_agent._runtime.feature import Feature
-from code_agent._runtime.hooks import URGING, TurnHooks
+from code_agent._runtime.hooks import TurnHooks
 from code_agent._runtime.notices import Prompted, Steered
 from code_agent._runtime.plan import checked_parts
 from code_agent._runtime.replies import Replies
@@ -24,8 +24,8 @@ from code_agent.errors import CodeAgentError, ConfigError, TaskError, Unsupporte
 from code_agent.events import StatusEvent
 from code_agent.prompts import Parts, carry_on
 from code_agent.sessions.handoff import handoff, untold
-from code_agent.sessions.records import RELAYED
-from code_agent.tools.output import REMINDER, Output
+from code_agent.sessions.records import REMINDER
+from code_agent.tools.output import Output
 from code_agent.tools.tool import Tool
 
 FAILOVER = ("auth", "quota", "rate_limit", "unavailable")
@@ -76,8 +76,7 @@ class TurnLoop:
 
     def said(self) -> tuple[str, ...]:
         """The user's words in this session. Not a reminder, which may quote the model, or a team's mail."""
-        texts = (each.text for each in self._task.recorder.history if each.role == "user")
-        return (*(text for text in texts if not text.startswith((REMINDER, RELAYED, URGING))), *self._sent)
+        return (*(each.text for each in self._task.recorder.history if each.from_user), *self._sent)
 
     async def run(self, setups: Setups) -> None:
         task, prompt, self.setups = self._task, self._task.plan.prompt, setups
@@ -204,7 +203,8 @@ class TurnLoop:
                 await self._turn(parts)
             reminder = None
             if not self._sent and self._calls:
-                reminder = self.output.request(self._calls.replies.fresh_text) if self.output else None
+                if self.output and (problem := self.output.request(self._calls.replies.fresh_text)):
+                    reminder = f"{REMINDER} {problem}."
                 if (
                     answered
                     and not reminder

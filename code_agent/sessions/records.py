@@ -13,8 +13,11 @@ from code_agent.images import Image
 VERSION = 1
 """Of the stored format. If a record or a table changes: raise it, add a fixture, keep reading the old."""
 
+# These three are part of the stored format: each starts a `user` message that the user did not write.
 RELAYED = "[team message] "
-"""Starts a `user` message that a model wrote, and so the title of a session that a team made."""
+"""A model wrote it. It also starts the title of a session that a team made."""
+REMINDER = "Call the StructuredOutput tool with your final answer. So far there is no valid one:"
+URGING = "A Stop hook asks you to go on:\n"
 
 Role = Literal["user", "assistant", "tool_call", "tool_result", "diff", "patch", "undo"]
 _ROLES = get_args(Role)
@@ -74,6 +77,11 @@ class Message:
     images: tuple[Image, ...] = ()
     parent_call_id: str | None = None
     """Inside a sub-agent, the `Agent` call that started it."""
+
+    @property
+    def from_user(self) -> bool:
+        """False for a `user` message that a model, a hook or a request for structured output wrote."""
+        return self.role == "user" and not self.text.startswith((RELAYED, REMINDER, URGING))
 
     def to_json(self) -> dict[str, Any]:
         """Fields that are not set are left out, and bytes are in base64."""

@@ -15,7 +15,6 @@ from code_agent.tools.tool import Tool, ToolContext, ToolOutput
 MAX_MENDS = 3
 """How often the model is asked to mend or supply its answer."""
 
-REMINDER = f"Call the {OUTPUT} tool with your final answer. So far there is no valid one:"
 
 _ABSENT: Any = object()
 _COMBINERS = {"oneOf", "anyOf", "allOf", "$ref"}
@@ -57,7 +56,7 @@ class Output:
         self._value, self._faults, self._problem = _ABSENT, 0, "none was given"
 
     def request(self, last_message: str) -> str | None:
-        """At the end of a turn, the prompt that asks for what is missing. Raises TaskError after too many."""
+        """At the end of a turn, why there is no valid answer, if so. Raises TaskError after too many."""
         fenced = re.fullmatch(r"```\w*\s(.*)```", last_message.strip(), re.DOTALL)
         try:
             data = json.loads(fenced[1] if fenced else last_message)
@@ -72,7 +71,7 @@ class Output:
             return None
         if error := self._count():
             raise error
-        return f"{REMINDER} {self._problem}."
+        return self._problem or "it is not valid"
 
     async def _take(self, arguments: Mapping[str, Any], _: ToolContext) -> ToolOutput:
         if self._accept(arguments.get("value") if self._shape.wrapped else dict(arguments)):
