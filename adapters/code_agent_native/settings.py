@@ -59,13 +59,14 @@ class Settings(BaseModel):
 
 
 KEYS = tuple(Settings.model_fields)
+_DEFAULTS = Settings.model_construct()
 
 
 def parse_settings(section: Mapping[str, Any]) -> Settings:
     """Take the loop's keys from a `vendor.native` section. None means not given."""
     given = {key: section[key] for key in KEYS if section.get(key) is not None}
     if not given:
-        return Settings.model_construct()
+        return _DEFAULTS
     try:
         return Settings.model_validate(given)
     except ValidationError as error:

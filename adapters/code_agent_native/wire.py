@@ -176,9 +176,11 @@ class WireModel(StreamingModel):
         self._take_lines([b"".join(start)], reply)
 
     def _take_lines(self, lines: list[bytes], reply: Reply) -> None:
-        for line in lines:
+        for line in filter(None, lines):
             if line.startswith(b"data:"):
                 self._take(line[5:].strip(), reply)
+            elif line.startswith(b"event:"):  # half of all lines; the data has the type too
+                continue
             elif line.startswith(b"error:"):  # llama.cpp's own field, until late 2025
                 raise Failure(line[6:].decode(errors="replace"))
             elif line.startswith(b'{"'):  # one object a line, with no field name

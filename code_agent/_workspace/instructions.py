@@ -27,6 +27,8 @@ def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> st
     folders = folders_down_to(workspace)
     found: dict[Path, bytes] = {}
     for path in (folder / name for folder in folders for name in instruction_files()):
+        if not os.path.isfile(path):  # first, since `unreadable` may have to look through the home folder
+            continue
         real = Path(os.path.realpath(path))
         # A link could otherwise send any file of this machine to the model.
         if (
@@ -36,7 +38,7 @@ def repo_instructions(workspace: Path, unreadable: Callable[[Path], bool]) -> st
             or unreadable(path)
         ):
             continue
-        if os.path.isfile(real) and os.access(real, os.R_OK):
+        if os.access(real, os.R_OK):
             with real.open("rb") as file:
                 found[path] = file.read(MAX_BYTES + 1)
     return worded(found)

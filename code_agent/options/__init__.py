@@ -526,7 +526,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
     """Validate one level of options. None means not given."""
     values = {key: value for key, value in values.items() if value is not None or key not in _KNOWN}
     if not values:
-        return Options.model_construct()
+        return _NONE_GIVEN
     try:
         return Options.model_validate(values)
     except ValidationError as error:
@@ -535,6 +535,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
 
 
 _KNOWN = spellings(OPTIONS)
+_NONE_GIVEN = Options.model_construct()
 
 
 def _explain(problems: "list[ErrorDetails]") -> ConfigError:

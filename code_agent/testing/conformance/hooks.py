@@ -18,7 +18,7 @@ def on(**functions: Any) -> Any:
 
 @pytest.mark.asyncio
 class TestHooks:
-    """Hooks for calls, prompts and stops."""
+    """Hooks."""
 
     @pytest.mark.parametrize("portable", [True, False])
     async def test_hooks_as_plain_dicts_see_canonical_calls_and_can_deny(
