@@ -1,8 +1,8 @@
-"""The run options, and how mistakes in them are explained."""
+"""The run options, each declared once."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -14,13 +14,10 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from code_agent.errors import ConfigError, Setting, unknown
 from code_agent.options.declaration import Flag, Option, by_key
-from code_agent.options.mcp import Mcp, Server
+from code_agent.options.mcp import Mcp
+from code_agent.options.mistakes import explain
 from code_agent.options.section import NO_FLAG, Amount, Count, Section
-
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
 
 Mode = Literal["strict", "auto", "permissive"]
 Reasoning = Literal["off", "low", "medium", "high"]
@@ -510,18 +507,6 @@ def overlay(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, A
     return values
 
 
-def _sections_in(annotation: Any) -> Iterator[type[Section]]:
-    if arguments := get_args(annotation):
-        for each in arguments:
-            yield from _sections_in(each)
-    elif isinstance(annotation, type) and issubclass(annotation, Section):
-        yield annotation
-
-
-_NESTED = {name: kind for name, it in Options.model_fields.items() for kind in _sections_in(it.annotation)}
-_NESTED["servers"] = Server
-
-
 def parse_options(values: Mapping[str, Any]) -> Options:
     """Validate one level of options. None means not given."""
     values = {key: value for key, value in values.items() if value is not None or key not in _KNOWN}
@@ -531,34 +516,8 @@ def parse_options(values: Mapping[str, Any]) -> Options:
         return Options.model_validate(values)
     except ValidationError as error:
         # Not chained: pydantic's error holds the input, which may be a key.
-        raise _explain(error.errors()) from None
+        raise explain(error, Options) from None
 
 
 _KNOWN = spellings(OPTIONS)
 _NONE_GIVEN = Options.model_construct()
-
-
-def _explain(problems: "list[ErrorDetails]") -> ConfigError:
-    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    # A location also names the member of a union that was tried.
-    *parents, last = (_SNAKE.get(str(part), str(part)) for part in problem["loc"])
-    parents = [part for part in parents if part not in _BRANCHES]
-    if problem["type"] == "extra_forbidden":
-        section = Server if parents[:2] == ["mcp", "servers"] else _NESTED.get("".join(parents[:1]), Options)
-        if last in section.model_fields:
-            return ConfigError(f'The option "{last}" is given twice, also as "{to_camel(last)}"; keep one.')
-        return unknown("option", last, section.model_fields, ".".join(parents))
-    name = ".".join(parents if last in _BRANCHES else [*parents, last])
-    if problem["type"] == "literal_error":
-        return unknown(Setting(name), str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
-    if problem["type"] == "model_type" and (kind := _BY_NAME.get(problem["ctx"]["class_name"])):
-        return ConfigError(
-            f"The option {name} must be a mapping with keys among {', '.join(kind.model_fields)}."
-        )
-    return ConfigError(f"The option {name} is not valid: {problem['msg'].removeprefix('Value error, ')}.")
-
-
-_SECTIONS: list[type[Section]] = [Options, *_NESTED.values()]
-_SNAKE = {to_camel(name): name for section in _SECTIONS for name in section.model_fields}
-_BY_NAME = {section.__name__: section for section in _NESTED.values()}
-_BRANCHES = {"str", *_BY_NAME}
