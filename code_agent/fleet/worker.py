@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("code_agent")
 
+_IDLE_SHUTDOWN_S = 5
+
 
 class Worker:
     """`await worker.run()` serves until SIGTERM or `drain`. `async with` serves beside other work."""
@@ -43,6 +45,7 @@ class Worker:
         """Set once it asks for tasks."""
         self._concurrency, self._grace = concurrency, grace
         self._agents: Agents = {}
+        self._busy = 0
         self._draining = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None
 
@@ -87,7 +90,11 @@ class Worker:
         @activity.defn(name=ACTIVITY)
         async def run_task(job: Job) -> Summary:
             stores = job.storage and settings.storage is not None
-            return await Attempt(job, self.ceiling, self._agents, stores=stores).work()
+            self._busy += 1
+            try:
+                return await Attempt(job, self.ceiling, self._agents, stores=stores).work()
+            finally:
+                self._busy -= 1
 
         return temporalio.worker.Worker(
             client,
@@ -124,10 +131,22 @@ class Worker:
             await asyncio.wait([running, draining], return_when=asyncio.FIRST_COMPLETED)
             if not running.done():
                 log.info("Draining: running tasks have %g s to finish.", self._grace)
-                await worker.shutdown()
-            await running
+                await self._shut_down(worker, running)
+            if not running.cancelled():
+                await running
         except RuntimeError as error:
             raise CodeAgentError(f"The worker has stopped: {error.__cause__ or error}") from error
         finally:
             draining.cancel()
             await asyncio.gather(*(agent.aclose() for agent in self._agents.values()))
+
+    async def _shut_down(self, worker: "temporalio.worker.Worker", running: asyncio.Task[None]) -> None:
+        """Temporal's last step sometimes never returns, so it gets only a short while once no task runs."""
+        stopping, was_idle = asyncio.create_task(worker.shutdown()), not self._busy
+        try:
+            while not (await asyncio.wait([running], timeout=_IDLE_SHUTDOWN_S))[0]:
+                if was_idle and not self._busy:
+                    running.cancel()
+                was_idle = not self._busy
+        finally:
+            stopping.cancel()

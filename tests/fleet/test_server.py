@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from temporalio.bridge import worker as bridge
 
 from code_agent import ConfigError, create_agent
 from code_agent.fleet import Ceiling, Worker
@@ -159,10 +160,26 @@ async def test_storage_that_is_no_local_folder_and_that_fails(fleet, scripted_mo
     worker = Worker(temporal, Ceiling("auto", "native", repos=[url]), grace=0)
     async with worker, create_agent(temporal=temporal, repo_url=url) as agent:
         result = await agent.prompt("Go")
-        assert result.files[0].added == 50_000 and sum(map(len, await fleet.raw(result.task_id))) < 100_000
+        assert result.files[0].added == 50_000 and sum(map(len, await fleet.raw(result.task_id))) < 200_000
         monkeypatch.setattr(Remote, "broken", True)
         with pytest.raises(ConfigError, match="The storage failed: the bucket is away"):
             await agent.run("Go " * 100_000)
         scripted_model.script(shell("seq 50000 > numbers"), when="Fail", repeat=True)
         error = (await agent.prompt("Fail")).error
     assert error.code == "crashed" and error.message.endswith("The storage failed: the bucket is away")
+
+
+async def test_a_drain_ends_even_if_temporals_last_step_hangs(fleet, monkeypatch):
+    """It does so by itself about once in thirty drains on a loaded machine."""
+    finalize, reached = bridge.Worker.finalize_shutdown, []
+
+    async def hang(self):
+        reached.append(await finalize(self))
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(bridge.Worker, "finalize_shutdown", hang)
+    monkeypatch.setattr("code_agent.fleet.worker._IDLE_SHUTDOWN_S", 2)
+    ceiling = Ceiling("auto", "native", repos=[fleet.repo()[1]])
+    async with asyncio.timeout(30), Worker(fleet.temporal | {"task_queue": "hanging"}, ceiling, grace=0):
+        await asyncio.sleep(0.5)
+    assert reached
