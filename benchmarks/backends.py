@@ -50,7 +50,7 @@ async def protocol(bench: Bench) -> AsyncIterator[Row]:
     from code_agent.tools.builtin import declare
 
     async def once(tool: Tool, calls: list[dict[str, Any]], *, direct: bool) -> float:
-        with patch.object(declare, "Disk", lambda *_: plain) if direct else nullcontext():
+        with patch.object(declare, "ToolFiles", lambda *_: plain) if direct else nullcontext():
             start = time.perf_counter()
             outputs = [await tool.run(arguments, context) for arguments in calls]
             spent = since(start)
